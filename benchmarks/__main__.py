@@ -10,10 +10,20 @@ import torch
 
 from benchmarks.harness import Options, Results, describe_machine
 from benchmarks.quality import ARMS
+from benchmarks.rivals import RIVALS
+from benchmarks.tasks import TASKS
 from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
-SUITES = ("step_time", "quality", "freezing", "overhead")
+SUITES = ("headline", "ablation", "step_time", "quality", "freezing", "overhead")
+_FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+def _length(text: str) -> tuple[str, int]:
+    label, _, steps = text.rpartition("=")
+    if label not in ("fast", *filter(None, RIVALS)) or not steps.isdigit() or int(steps) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an arm and its steps, as in fast=700")
+    return label, int(steps)
 
 
 def main() -> None:
@@ -24,19 +34,31 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="CIFAR-10 as an image folder (default: digits)")
     parser.add_argument("--out", type=Path, help="resumed if it exists (default: in scratch/)")
     parser.add_argument("--device", choices=("cpu", "cuda"))
-    whole_runs = parser.add_argument_group("quality")
+    whole_runs = parser.add_argument_group("headline, ablation and quality")
     whole_runs.add_argument("--seeds", type=int, nargs="+", help="(default: 0 1 2)")
     whole_runs.add_argument(
         "--arms", nargs="+", choices=ARMS, default=ARMS, help="tuned always runs"
     )
     whole_runs.add_argument("--rate", type=float, help="one that an earlier search has found")
+    headline = parser.add_argument_group("headline")
+    headline.add_argument("--tasks", nargs="+", choices=TASKS, help="(default: all; quick: resnet)")
+    headline.add_argument(
+        "--steps", type=_length, nargs="+", default=(), help="lengths known already, as fast=700"
+    )
+    headline.add_argument("--fashion", type=Path, default=_FASHION, help="Fashion-MNIST's files")
     arguments = parser.parse_args()
+    suites = arguments.suites or SUITES
+    tasks = arguments.tasks or (["resnet"] if arguments.quick else list(TASKS))
+    needs_fashion = "headline" in suites and any(
+        getattr(TASKS[name].data, "is_fashion", False) for name in tasks
+    )
     if arguments.rate is not None and not 0 < arguments.rate < math.inf:
         parser.error(f"--rate must be above zero, got {arguments.rate}")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
     try:
         data = load(arguments.data, limit=2000 if arguments.quick else None)
+        fashion = load(arguments.fashion) if needs_fashion else None
     except DataError as error:
         parser.error(str(error))
     if data.classes > 10:
@@ -59,9 +81,14 @@ def main() -> None:
             tuple(arguments.seeds or ([0] if arguments.quick else [0, 1, 2])),
             tuple(arguments.arms),
             arguments.rate,
+            tuple(tasks),
+            tuple(arguments.steps),
+            Path(folder) / "fashion.pt",
         )
+        if fashion is not None:
+            save_images(fashion, options.fashion)
         save_images(data, options.images)
-        for suite in arguments.suites or SUITES:
+        for suite in suites:
             summary = importlib.import_module(f"benchmarks.{suite}").run(results, options)
             print(f"\n## {suite}\n\n{summary}\n", flush=True)
     print(f"Saved in {results.path}")

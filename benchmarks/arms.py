@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import sooner
 from benchmarks.harness import Options, clock, new_process, peak_mebibytes
-from benchmarks.workloads import WORKLOADS
+from benchmarks.models import loss_of
+from benchmarks.tasks import TRAINABLE
+from sooner.demo import training
 
 # MindSpore's O1 on top of level "safe".
 SAFE_O1 = {"config": {"boost": {"mode": "manual", "less_bn": True, "grad_freeze": True}}}
@@ -23,13 +24,16 @@ class Arm:
     mix: tuple[str, ...] = ()
     # Arguments of `sooner.boost`, or None not to call it.
     boost: dict[str, Any] | None = field(default=None, hash=False)
+    # A key of `rivals.RIVALS`, and the rate of the optimizer that it brings.
+    rival: str | None = None
+    rival_rate: float | None = None
 
 
 class Trainer:
     def __init__(
         self, name: str, arm: Arm, options: Options, seed: int = 0, rate: float | None = None
     ) -> None:
-        workload = WORKLOADS[name]
+        workload = TRAINABLE[name]
         self.arm, self.device = arm, options.device
         torch.manual_seed(seed)
         self.model = workload.model().to(self.device)
@@ -37,11 +41,19 @@ class Trainer:
             self.model.to(memory_format=torch.channels_last)
         fused = "fused" in arm.mix or None
         self.optimizer = workload.optimizer(self.model, rate or workload.rate, fused)
-        self.started = clock(self.device)
+        self.schedulers: list[torch.optim.lr_scheduler.LRScheduler] = []
+        self.restart_clock()
         self.forward = torch.compile(self.model) if "compile" in arm.mix else self.model
         self.run = None
         if arm.boost is not None:
             self.run = sooner.boost(self.model, self.optimizer, seed=seed, **arm.boost)
+
+    def restart_clock(self) -> None:
+        self.started = clock(self.device)
+
+    def prepare(self, steps: int) -> None:
+        """For a whole run of this length."""
+        self.schedulers.append(training.make_scheduler(self.optimizer, steps))
 
     def step(self, x: Tensor, y: Tensor) -> None:
         x, y = x.to(self.device), y.to(self.device)
@@ -51,9 +63,20 @@ class Trainer:
             if "autocast" in self.arm.mix:
                 scope.enter_context(torch.autocast(self.device, torch.bfloat16))
             logits = self.forward(x)
-        F.cross_entropy(logits.float().flatten(0, -2), y.flatten()).backward()
+        self.loss(logits, y).backward()
+        self.update()
+
+    def loss(self, logits: Any, y: Tensor) -> Tensor:
+        return loss_of(logits, y)
+
+    def update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
+        for scheduler in self.schedulers:
+            scheduler.step()
+
+    def trained_model(self) -> torch.nn.Module:
+        return self.model
 
 
 class _Worker:
@@ -62,7 +85,7 @@ class _Worker:
     current: "_Worker"
 
     def __init__(self, name: str, arm: Arm, options: Options) -> None:
-        self.batches = WORKLOADS[name].batches(options)
+        self.batches = TRAINABLE[name].batches(options)
         first_batch = next(self.batches)
         self.trainer = Trainer(name, arm, options)
         self.trainer.step(*first_batch)
@@ -122,7 +145,7 @@ def best_eager_mix(name: str, options: Options, native_bfloat16: bool) -> dict[s
 
     Emulated bfloat16 is many times slower than float32, so it is not tried.
     """
-    has_images = WORKLOADS[name].takes_images
+    has_images = TRAINABLE[name].takes_images
     mixes = [
         (*layout, *precision, "fused")
         for layout in [(), ("channels_last",)][: 1 + has_images]

@@ -28,6 +28,10 @@ class Options:
     seeds: tuple[int, ...] = (0,)
     arms: tuple[str, ...] = ()
     rate: float | None = None
+    # For the headline. An arm's length replaces the search for one.
+    tasks: tuple[str, ...] = ()
+    lengths: tuple[tuple[str, int], ...] = ()
+    fashion: Path | None = None
 
 
 def new_process() -> ProcessPoolExecutor:

@@ -1,10 +1,25 @@
 """The benchmark's networks, written the way their usual implementations are."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.peers import import_peer
 from sooner.demo.resnet import Bottleneck, ResNet
+
+
+def loss_of(output: Any, targets: Tensor) -> Tensor:
+    logits = getattr(output, "logits", output)
+    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten())
+
+
+def small_densenet() -> nn.Module:
+    """torchvision's DenseNet, with a stem that suits 32 px images."""
+    model = import_peer("torchvision.models").DenseNet(12, (3, 3, 3), 24, 2, num_classes=10)
+    model.features.conv0, model.features.pool0 = nn.Conv2d(3, 24, 3, 1, 1), nn.Identity()
+    return model
 
 
 def resnet50() -> ResNet:

@@ -41,18 +41,28 @@ def _image_batches(options: Options, size: int, pixels: int) -> Batches:
         yield (x if pixels == 32 else F.interpolate(x, pixels, mode="bilinear")), y
 
 
-def _text_batches(options: Options, size: int, length: int) -> Batches:
-    """Bytes of the standard library's source."""
+def library_text(split: str) -> bytes:
+    """The standard library's source. A tenth of its files is for validation, and one for tests."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = torch.frombuffer(bytearray(b"".join(f.read_bytes() for f in files)), dtype=torch.uint8)
-    generator = torch.Generator().manual_seed(0)
+    splits = {3: "validation", 7: "test"}
+    chosen = [f for i, f in enumerate(files) if splits.get(i % 10, "train") == split]
+    return b"".join(file.read_bytes() for file in chosen)
+
+
+def text_windows(tokens: Tensor, size: int, length: int, seed: int) -> Batches:
+    generator = torch.Generator().manual_seed(seed)
     while True:
-        starts = torch.randint(len(text) - length - 1, (size, 1), generator=generator)
-        window = text[starts + torch.arange(length + 1)].long()
+        starts = torch.randint(len(tokens) - length - 1, (size, 1), generator=generator)
+        window = tokens[starts + torch.arange(length + 1)].long()
         yield window[:, :-1], window[:, 1:]
 
 
-def _adamw(model: nn.Module, rate: float, fused: bool | None = None) -> torch.optim.Optimizer:
+def _text_batches(options: Options, size: int, length: int) -> Batches:
+    tokens = torch.frombuffer(bytearray(library_text("train")), dtype=torch.uint8)
+    return text_windows(tokens, size, length, seed=0)
+
+
+def adamw(model: nn.Module, rate: float, fused: bool | None = None) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), rate, fused=fused)
 
 
@@ -80,6 +90,6 @@ WORKLOADS = {
     "MobileNetV2": Workload(
         models.mobilenet_v2, training.make_optimizer, 0.005, _image_batches, 16, 224
     ),
-    "ViT": Workload(models.ViT, _adamw, 3e-4, _image_batches, 64, 32),
-    "GPT": Workload(models.GPT, _adamw, 1e-3, _text_batches, 32, 128),
+    "ViT": Workload(models.ViT, adamw, 3e-4, _image_batches, 64, 32),
+    "GPT": Workload(models.GPT, adamw, 1e-3, _text_batches, 32, 128),
 }

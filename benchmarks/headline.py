@@ -1,0 +1,118 @@
+"""Time to quality of level "fast", beside plain, tuned, a rival and tuned at equal time."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+from benchmarks.arms import Arm, best_eager_mix
+from benchmarks.harness import Options, Results, table
+from benchmarks.tasks import TASKS
+from benchmarks.whole_runs import best_rate, shortest_length, spread, train
+
+CONTROL = "equal time"
+_TORCH_MUON_RATE = 0.02
+
+
+def fast(steps: int, skip: tuple[str, ...] = ()) -> Arm:
+    return Arm(boost={"level": "fast", "total_steps": steps, "skip": skip})
+
+
+class _Row:
+    """One task's runs. Each is saved as it ends."""
+
+    def __init__(self, name: str, results: Results, options: Options) -> None:
+        self.name, self.results, self.options, self.task = name, results, options, TASKS[name]
+        self.steps = 10 if options.quick else self.task.steps
+        self.searches = not (options.quick or self.task.is_held_out)
+        native = results.setting["native_bfloat16"]
+        mix = results.measure(f"mix/{name}", best_eager_mix, name, options, native)
+        self.tuned = Arm(tuple(mix["best"]))
+        self.rate = options.rate or self.task.rate
+        if self.searches and options.rate is None:
+            self.rate = best_rate(self._reference, self.rate)
+
+    def _merit(self, label: str, arm: Arm, steps: int, rate: float) -> float:
+        key = f"headline/{self.name}/search/{label}, {steps} steps, rate {arm.rival_rate or rate:g}"
+        runs = self.results.measure(
+            key, train, self.name, {label: (arm, steps)}, self.options, rate, 0, "validation"
+        )
+        return runs[label]["validation"] * (1 if self.task.data.goal == "max" else -1)
+
+    def _reference(self, rate: float) -> float:
+        return self._merit("tuned", self.tuned, self.steps, rate)
+
+    def _contender(self, label: str, rival: Arm | None, share: float) -> tuple[Arm, int]:
+        def suffices(steps: int) -> bool:
+            merit = self._merit(label, rival or fast(steps), steps, self.rate)
+            return merit >= self._reference(self.rate)
+
+        steps = dict(self.options.lengths).get(label)
+        if steps is None:
+            steps = round(share * self.steps)
+            if self.searches:
+                steps = shortest_length(suffices, steps, 2 * self.steps)
+        return rival or fast(steps), steps
+
+    def _rival(self, label: str) -> tuple[Arm, int]:
+        arm = dataclasses.replace(self.tuned, rival=label)
+        if label == "Composer":
+            return self._contender(label, arm, 1.0)
+
+        def at(rate: float) -> Arm:
+            return dataclasses.replace(arm, rival_rate=rate)
+
+        steps, rate = round(self.steps / 2), _TORCH_MUON_RATE
+        if self.searches:
+            rate = best_rate(lambda rate: self._merit(label, at(rate), steps, self.rate), rate)
+        return self._contender(label, at(rate), 0.5)
+
+    def measure(self) -> None:
+        arms = {"tuned": (self.tuned, self.steps)}
+        arms["fast"] = self._contender("fast", None, self.task.share)
+        if self.task.rival:
+            arms[self.task.rival] = self._rival(self.task.rival)
+        seeds = self.options.seeds[: 1 if self.task.is_held_out else None]
+        with_plain = "plain" in self.options.arms and not self.task.is_held_out
+        for seed in seeds:
+            plain = {"plain": (Arm(), self.steps)} if with_plain and seed == seeds[0] else {}
+            runs = self._train(f"seed {seed}", {**plain, **arms}, seed)
+            if seed == seeds[0]:
+                steps = round(self.steps * runs["fast"]["seconds"] / runs["tuned"]["seconds"])
+                self._train(f"{CONTROL}/seed {seed}", {CONTROL: (self.tuned, max(steps, 2))}, seed)
+
+    def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:
+        key = f"headline/{self.name}/{key}"
+        return self.results.measure(key, train, self.name, arms, self.options, self.rate, seed)
+
+
+def run(results: Results, options: Options) -> str:
+    for name in options.tasks:
+        _Row(name, results, options).measure()
+    rows = [row for name in TASKS for row in _rows(name, results.measurements)]
+    headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than tuned", "Test score"]
+    return table([*headings, "Peak MiB"], rows)
+
+
+def runs_of(name: str, measurements: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """Each arm's final runs. Those that ran beside the tuned arm get their `gain` over it."""
+    runs: dict[str, list[dict[str, Any]]] = {}
+    for key, group in measurements.items():
+        if key.startswith(f"headline/{name}/") and "/seed " in key:
+            for label, result in group.items():
+                gain = group["tuned"]["seconds"] / result["seconds"] if "tuned" in group else None
+                runs.setdefault(label, []).append({**result, "gain": gain})
+    return runs
+
+
+def _rows(name: str, measurements: dict[str, Any]) -> list[list[Any]]:
+    digits = 1 if TASKS[name].takes_images else 3
+    return [
+        [
+            *(name, label, len(group), group[0]["steps"]),
+            "" if label == CONTROL else spread([run["seconds"] for run in group], 0),
+            "" if label == CONTROL else spread([run["gain"] for run in group], 2),
+            spread([run["test"] for run in group], digits),
+            round(statistics.fmean(run["peak_mib"] for run in group)),
+        ]
+        for label, group in runs_of(name, measurements).items()
+    ]

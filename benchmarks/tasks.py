@@ -1,0 +1,134 @@
+"""Workloads that are trained to the end and scored."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks import models
+from benchmarks.harness import Options
+from benchmarks.peers import import_peer
+from benchmarks.workloads import (
+    WORKLOADS,
+    Batches,
+    Workload,
+    adamw,
+    library_text,
+    load_images,
+    text_windows,
+)
+from sooner.demo import training
+from sooner.demo.resnet import ResNet
+
+_LANGUAGE_MODEL = "distilbert/distilgpt2"
+
+
+@dataclass(frozen=True)
+class Images:
+    """Scored by accuracy, in percent."""
+
+    pixels: int = 32
+    is_fashion: bool = False
+    goal = "max"
+
+    def batches(self, options: Options, size: int, seed: int) -> Batches:
+        data = load_images(self._chosen(options), "train")
+        return ((self._sized(x), y) for x, y in training.batches(data, size, seed, flip=True))
+
+    def score(self, model: nn.Module, options: Options, split: str) -> float:
+        data = load_images(self._chosen(options), split)[: 250 if options.quick else None]
+        inputs = (self._sized(training.to_inputs(x)) for x in data.images.split(250))
+        guesses = torch.cat([model(x.to(options.device)).argmax(1).cpu() for x in inputs])
+        return 100 * (guesses == data.labels).float().mean().item()
+
+    def _chosen(self, options: Options) -> Options:
+        return dataclasses.replace(options, images=options.fashion) if self.is_fashion else options
+
+    def _sized(self, x: Tensor) -> Tensor:
+        return x if x.shape[-1] == self.pixels else F.interpolate(x, self.pixels, mode="bilinear")
+
+
+@dataclass(frozen=True)
+class Text:
+    """Python's standard library, scored by the loss of the next byte or token."""
+
+    length: int
+    scored_windows: int
+    tokenizer: str | None = None
+    goal = "min"
+
+    def batches(self, options: Options, size: int, seed: int) -> Batches:
+        return text_windows(self._tokens("train"), size, self.length, seed)
+
+    def score(self, model: nn.Module, options: Options, split: str) -> float:
+        count = 8 if options.quick else self.scored_windows
+        x, y = next(text_windows(self._tokens(split), count, self.length, seed=0))
+        losses = [
+            models.loss_of(model(inputs.to(options.device)), targets.to(options.device))
+            for inputs, targets in zip(x.split(8), y.split(8), strict=True)
+        ]
+        return torch.stack(losses).mean().item()
+
+    def _tokens(self, split: str) -> Tensor:
+        text = library_text(split)
+        if self.tokenizer is None:
+            return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        tokenizer = import_peer("transformers").AutoTokenizer.from_pretrained(self.tokenizer)
+        pages = [text[i : i + 2000].decode(errors="ignore") for i in range(0, len(text), 8000)]
+        return torch.tensor([t for page in tokenizer(pages, verbose=False).input_ids for t in page])
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Callable[[], nn.Module]
+    optimizer: Callable[[nn.Module, float, bool | None], torch.optim.Optimizer]
+    # Where the search for a rate starts.
+    rate: float
+    data: Images | Text
+    batch_size: int
+    steps: int
+    # Where the search for the length of "fast" starts, as a share of `steps`.
+    share: float = 1.0
+    rival: Literal["Composer", "torch Muon"] | None = None
+    # Such a task had no part in choosing the defaults. It runs once, and nothing is searched.
+    is_held_out: bool = False
+
+    @property
+    def takes_images(self) -> bool:
+        return isinstance(self.data, Images)
+
+    def batches(self, options: Options, seed: int = 0) -> Batches:
+        size = max(2, self.batch_size // 4) if options.quick else self.batch_size
+        return self.data.batches(options, size, seed)
+
+
+def _from_timm(name: str, **arguments: object) -> nn.Module:
+    return import_peer("timm").create_model(name, num_classes=10, **arguments)
+
+
+def _language_model() -> nn.Module:
+    return import_peer("transformers").AutoModelForCausalLM.from_pretrained(_LANGUAGE_MODEL).train()
+
+
+_resnet18 = partial(_from_timm, "resnet18.a1_in1k", pretrained=True)
+_small_vit = partial(
+    _from_timm, "vit_tiny_patch16_224", img_size=32, patch_size=4, embed_dim=96, depth=4
+)
+_sgd, _FASHION = training.make_optimizer, Images(is_fashion=True)
+_TOKENS = Text(64, 96, _LANGUAGE_MODEL)
+
+TASKS = {
+    "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.7, "Composer"),
+    "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.7),
+    "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.4, "torch Muon"),
+    "fine-tune": Task(_resnet18, adamw, 8e-3, Images(64), 64, 200),
+    "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
+    "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
+    "distilgpt2": Task(_language_model, adamw, 2e-4, _TOKENS, 4, 30, is_held_out=True),
+}
+TRAINABLE: dict[str, Workload | Task] = {**WORKLOADS, **TASKS}
