@@ -4,13 +4,15 @@ import dataclasses
 import statistics
 from typing import Any
 
-from benchmarks.arms import Arm, best_eager_mix
+from benchmarks.arms import Arm, best_eager_mix, race
 from benchmarks.harness import Options, Results, table
 from benchmarks.tasks import TASKS
 from benchmarks.whole_runs import best_rate, shortest_length, spread, train
 
 CONTROL = "equal time"
 _TORCH_MUON_RATE = 0.02
+# No shorter run can repay a compilation.
+_LEAST_SECONDS_TO_COMPILE = 120
 
 
 def fast(steps: int, skip: tuple[str, ...] = ()) -> Arm:
@@ -27,12 +29,31 @@ class _Row:
         native = results.setting["native_bfloat16"]
         mix = results.measure(f"mix/{name}", best_eager_mix, name, options, native)
         self.tuned = Arm(tuple(mix["best"]))
+        if (
+            options.compile
+            and self.steps * min(mix["seconds"].values()) > _LEAST_SECONDS_TO_COMPILE
+        ):
+            self.tuned = self._compiled_if_sooner(self.tuned)
         self.rate = options.rate or self.task.rate
         if self.searches and options.rate is None:
             self.rate = best_rate(self._reference, self.rate)
 
+    def _compiled_if_sooner(self, eager: Arm) -> Arm:
+        arms = {"eager": eager, "compiled": Arm((*eager.mix, "compile"))}
+        times = self.results.measure(
+            f"mix/{self.name}/compile", race, self.name, arms, self.options, 4, 4
+        )
+        totals = {
+            label: time["first_step_seconds"] + self.steps * time["median_seconds"]
+            for label, time in times.items()
+        }
+        return arms[min(totals, key=totals.__getitem__)]
+
     def _merit(self, label: str, arm: Arm, steps: int, rate: float) -> float:
         key = f"headline/{self.name}/search/{label}, {steps} steps, rate {arm.rival_rate or rate:g}"
+        if arm.boost is None and not self.task.takes_images:
+            # A search is not timed, so it may use a quicker kernel for the same arithmetic.
+            arm = dataclasses.replace(arm, boost={"level": "safe"})
         runs = self.results.measure(
             key, train, self.name, {label: (arm, steps)}, self.options, rate, 0, "validation"
         )

@@ -54,6 +54,8 @@ RECIPES = {
     "muon, in AdamW": (lambda: [m.Muon()], "adamw"),
     "resizing": (lambda: [m.Resizing(until=0.25)], "sgd"),
     "progressive_freezing": (lambda: [m.ProgressiveFreezing(start=0.1)], "adamw"),
+    "norm_tuning": (lambda: [m.NormTuning(factor=2)], "adamw"),
+    "loss_scale_group": (lambda: [m.LossScaleGroups(3)], "sgd"),
     "schedule": (lambda: [m.Schedule()], "sgd"),
     "averaging": (lambda: [m.Averaging()], "sgd"),
     "fast": (_FAST, "sgd"),
@@ -62,6 +64,8 @@ RECIPES = {
     "everything with LARS": (_EVERYTHING, "lars"),
     "safe, probed": ({}, "adamw"),
 }
+# These need several nodes, a closure or a folder, and have suites of their own.
+TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
 # A probe may choose differently from one run to the next.
 REPEATABLE = [name for name in RECIPES if name != "safe, probed"]
 

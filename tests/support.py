@@ -2,7 +2,7 @@ import json
 import multiprocessing
 import os
 import random
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,6 +11,9 @@ import torch
 import torch.distributed as dist
 
 from sooner.levels import TUNABLES
+from sooner.shards import whole
+
+_SLOW_IMPORTS = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "sooner.methods"]
 
 
 def vectors(name):
@@ -76,17 +79,42 @@ def in_processes(function, argument_lists):
 
 
 def on_two_ranks(function, folder):
-    """`function(rank)` on two gloo workers, over loopback. Returns both results."""
-    in_processes(_worker, [(function, rank, folder) for rank in range(2)])
-    return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in range(2)]
+    return on_ranks(function, 2, folder)
 
 
-def _worker(function, rank, folder):
+def on_ranks(function, count, folder):
+    """`function(rank)` on gloo workers, over loopback. Returns their results."""
+    # Forked from a server that has imported torch once, and has run nothing.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    with ProcessPoolExecutor(count, context, max_tasks_per_child=1) as pool:
+        futures = [pool.submit(_worker, function, rank, count, folder) for rank in range(count)]
+        for future in as_completed(futures, timeout=600):
+            future.result()
+    return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in range(count)]
+
+
+def _worker(function, rank, count, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
+    torch.manual_seed(rank)
     timeout = timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=count, rank=rank)
     try:
         torch.save(function(rank), folder / f"rank{rank}.pt")
+        dist.barrier()
     finally:
         dist.destroy_process_group()
+
+
+def error_of(function, *arguments, **options):
+    """The message of what the call raises, in a form that a worker can return."""
+    try:
+        function(*arguments, **options)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "nothing was raised"
+
+
+def parameters_in(model):
+    return {name: whole(p.detach()).clone() for name, p in model.named_parameters()}

@@ -290,11 +290,11 @@ def test_setters_check_their_value_and_touch_one_object(key, good, bad):
     assert boost.settings == {**other.settings, key: good} != other.settings
 
 
-def test_levels_beyond_what_is_built():
+def test_only_mindspores_levels_are_known():
     model = small_resnet()
     with pytest.raises(ValueError, match="Unknown level 'safe'"):
         compat.AutoBoost("safe")
-    with pytest.raises(NotImplementedError, match="AdaSum"):
+    with pytest.warns(SoonerWarning, match="O2 runs as O1"):
         compat.AutoBoost("O2").network_auto_process_train(model, sgd(model))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from contract import RECIPES, REPEATABLE, Loop, batch, make_optimizer, use_cheap_compiler
+from contract import RECIPES, REPEATABLE, TESTED_APART, Loop, batch, make_optimizer, use_cheap_compiler
 from networks import Hybrid
 from support import assert_same, in_processes, on_two_ranks, weights_of
 from torch import nn
@@ -28,7 +28,7 @@ def _cheap_compiler(monkeypatch):
 
 def test_every_method_has_a_recipe():
     exported = [getattr(methods, name) for name in methods.__all__ if name != "Method"]
-    assert {method.name for method in exported} <= RECIPES.keys()
+    assert {method.name for method in exported} <= RECIPES.keys() | TESTED_APART
 
 
 @pytest.mark.parametrize("recipe", REPEATABLE)

@@ -319,9 +319,6 @@ def _boost_wrapped_models(rank):
     DistributedDataParallel(early)(batch(0)[0]).sum().backward()
     outcomes["early report"] = early_run.report()
 
-    sharded = fully_shard(mlp6())
-    with pytest.raises(NotImplementedError, match="FSDP"):
-        sooner.boost(sharded, sgd(sharded))
     outcomes["parameters"] = [p.detach() for p in wrapper.parameters()]
     outcomes["report"] = run.report()
     return outcomes

@@ -76,6 +76,27 @@ def test_trained_weights_are_never_initialised_again(said, example):
         assert ("muon" in run.applied) == (said is False)
 
 
+@pytest.mark.parametrize(("rate", "factor"), [(1e-4, 20), (0.01, 3), (0.1, 1)])
+def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rate, factor):
+    model = small_resnet()
+    optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-20)
+    run = sooner.boost(model, optimizer, "fast", config=pinned(), total_steps=9, pretrained=True, skip=["schedule"])
+    history = [weights_of(model)]
+    for _ in range(5):
+        step(model, optimizer, IMAGES)
+        history.append(weights_of(model))
+
+    def moves(name):
+        return [float((b[name] - a[name]).abs().max()) for a, b in itertools.pairwise(history)]
+
+    assert run.applied == ["norm_tuning"]
+    # Adam's first step moves every weight by exactly its rate.
+    assert moves("bn1.bias")[0] == pytest.approx(factor * rate, rel=1e-3)
+    assert moves("fc.weight")[0] == pytest.approx(rate, rel=1e-3)
+    assert [move > 0 for move in moves("conv1.weight")] == [True, False, False, False, True]
+    assert all(moves("layer3.1.conv2.weight"))
+
+
 def test_initialisation_shrinks_branches_and_not_shortcuts():
     model = small_resnet()
     only(m.Initialisation(), model)

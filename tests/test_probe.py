@@ -72,6 +72,17 @@ def test_a_precision_must_also_beat_tuned_float32(script):
     assert run.applied == ["channels_last"]
 
 
+def test_a_short_run_gets_a_short_probe_with_the_same_verdict(script):
+    timed = script(lambda on: 0.7 ** ("bfloat16" in on) * 0.85 ** ("channels_last" in on))
+    counts = []
+    for steps in (200, 20_000):
+        timed.clear()
+        run = probed(Hybrid(), batch(0)[0], m.Bfloat16(), m.ChannelsLast(), total_steps=steps)
+        assert run.applied == ["bfloat16", "channels_last"]
+        counts.append(len(timed))
+    assert counts[0] <= counts[1] / 3
+
+
 def test_emulated_bfloat16_is_not_tried(script, monkeypatch):
     timed = script(lambda on: 0.5 if on else 1.0)
     monkeypatch.setattr("sooner.methods.bfloat16.has_native_bfloat16", lambda device: False)

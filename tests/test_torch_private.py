@@ -7,6 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from sooner import _torch_private as private
 
@@ -23,6 +24,33 @@ def test_active_ddp(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert seen == [wrapper, None]
+
+
+def test_a_replaced_reduction_leaves_ddp_idle(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper, reduced = nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), []
+        assert private.own_reduction_of(wrapper) is None
+        assert "_post_forward" not in vars(wrapper)
+        wrapper.register_comm_hook(None, lambda _, bucket: reduced.append(1) or noop_hook(None, bucket))
+        assert "communication hook" in private.own_reduction_of(wrapper)
+        undo = private.replace_reduction(wrapper, lambda output: True)
+        wrapper(torch.ones(2)).sum().backward()
+        assert not reduced
+        undo()
+        wrapper(torch.ones(2)).sum().backward()
+        assert reduced
+    finally:
+        dist.destroy_process_group()
+
+
+def test_after_backward():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    output = weight * 2
+    output.register_hook(lambda _: private.after_backward(lambda: seen.append(weight.grad.item())))
+    output.backward()
+    assert seen == [2]
 
 
 def test_compiled_module():

@@ -7,10 +7,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner.config.files import ConfigSource
-from sooner.config.resolve import resolve
+from sooner.config.resolve import Resolved, resolve
 from sooner.engine.core import Engine
+from sooner.engine.workers import announcing_errors
 from sooner.errors import ConfigError, ConfigTypeError, real_number, suggest, whole_number
-from sooner.levels import ELECTIVES, METHOD_NAMES, methods_for, refuse_unbuilt
+from sooner.levels import ELECTIVES, METHOD_NAMES, methods_for, overridden
 from sooner.methods import ClipNorm, Method
 from sooner.run import Run
 
@@ -39,7 +40,7 @@ def boost(
         model: The module that the loop calls.
         optimizer: Any torch optimizer over its parameters.
         level: "safe" for the same algorithm on the fastest path, "fast" to change the algorithm
-            too, or MindSpore's "O0" or "O1".
+            too, or MindSpore's "O0", "O1" or "O2".
         config: A dict, or the path of a JSON, YAML or TOML file.
         methods: Objects from `sooner.methods`. Each replaces the level's own of the same name.
         skip: Names of methods to leave out.
@@ -59,43 +60,48 @@ def boost(
     >>> run.updates
     1
     """
-    if total_steps is not None:
-        total_steps = whole_number("total_steps", total_steps, minimum=1)
-    if total_seconds is not None:
-        total_seconds = real_number("total_seconds", total_seconds)
-    if not isinstance(pretrained, bool | None):
-        raise ConfigTypeError(f"pretrained must be True, False or None, got {pretrained!r}.")
-    seed = whole_number("seed", seed)
-    extra = _checked_methods(methods)
-    skipped = _checked_skips(skip, extra)
-    resolved = resolve(level, config)
-    refuse_unbuilt(resolved, skipped)
-    if clip_norm is not None:
-        extra.append(ClipNorm(clip_norm))
-    chosen = {method.name: method for method in [*methods_for(resolved), *extra]}
+    with announcing_errors(model):
+        if total_steps is not None:
+            total_steps = whole_number("total_steps", total_steps, minimum=1)
+        if total_seconds is not None:
+            total_seconds = real_number("total_seconds", total_seconds)
+        if not isinstance(pretrained, bool | None):
+            raise ConfigTypeError(f"pretrained must be True, False or None, got {pretrained!r}.")
+        extra = _checked_methods(methods)
+        skipped = _checked_skips(skip, extra)
+        resolved = resolve(level, config)
+        if clip_norm is not None:
+            extra.append(ClipNorm(clip_norm))
+        chosen, left_out = _choose(resolved, extra, skipped)
+        engine = Engine(
+            model,
+            optimizer,
+            chosen,
+            total_steps=total_steps,
+            total_seconds=total_seconds,
+            pretrained=pretrained,
+            example=example,
+            seed=whole_number("seed", seed),
+            bucket_starts=resolved.config.common.gradient_split_groups,
+        )
+    engine.workers.meet_at_set_up()
+    return Run(engine, level, left_out)
 
+
+def _choose(
+    resolved: Resolved, extra: list[Method], skipped: list[str]
+) -> tuple[list[Method], dict[str, str]]:
+    """The run's methods, and the reasons for those that are left out."""
+    chosen = {method.name: method for method in [*methods_for(resolved), *extra]}
     reasons = dict.fromkeys(skipped, "named in skip")
     if "less_bn" in skipped and all(method.name != "fn_head" for method in extra):
         reasons.setdefault("fn_head", "part of less_bn, which is named in skip")
-    left_out = {
-        name: reason
-        for name, reason in reasons.items()
-        if chosen.pop(name, None) or resolved.switches.get(name)
-    }
-    if level == "fast":
+    reasons = overridden([m for name, m in chosen.items() if name not in reasons]) | reasons
+    left_out = {name: reason for name, reason in reasons.items() if chosen.pop(name, None)}
+    if resolved.level == "fast":
         off = [kind.name for kind in ELECTIVES if not getattr(resolved.config, kind.name).use]
         left_out |= {name: "turned off in the config" for name in off if name not in chosen}
-    engine = Engine(
-        model,
-        optimizer,
-        chosen.values(),
-        total_steps=total_steps,
-        total_seconds=total_seconds,
-        pretrained=pretrained,
-        example=example,
-        seed=seed,
-    )
-    return Run(engine, level, left_out)
+    return list(chosen.values()), left_out
 
 
 def _checked_methods(methods: Iterable[Method]) -> list[Method]:

@@ -1,5 +1,7 @@
 """Every use of a private torch API. tests/test_torch_private.py checks each one."""
 
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +14,71 @@ def active_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward pass is running."""
     wrapper: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
     return wrapper
+
+
+class _PostForward:
+    """Stands in for one DDP wrapper's `_post_forward`. Copies and pickles get the original."""
+
+    def __init__(self, ddp: DistributedDataParallel, takes_over: Callable[[Any], bool]) -> None:
+        self.ddp, self.takes_over = ddp, takes_over
+        self.eagerly = torch.compiler.disable(self.run)
+
+    def __call__(self, output: Any) -> Any:
+        return self.eagerly(output)
+
+    def run(self, output: Any) -> Any:
+        ddp = self.ddp
+        syncs_buffers = ddp._check_sync_bufs_post_fwd()
+        if not self.takes_over(output):
+            return type(ddp)._post_forward(ddp, output)
+        if syncs_buffers:
+            ddp._sync_buffers()
+        return output
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.ddp, "_post_forward")
+
+
+def replace_reduction(
+    ddp: DistributedDataParallel, takes_over: Callable[[Any], bool]
+) -> Callable[[], object]:
+    """DDP leaves the gradients of a pass alone if `takes_over(output)`. Returns what undoes it."""
+    vars(ddp)["_post_forward"] = _PostForward(ddp, takes_over)
+    return lambda: vars(ddp).pop("_post_forward", None)
+
+
+def own_reduction_of(ddp: DistributedDataParallel) -> str | None:
+    """Why this wrapper's averaging is not the plain one, if it is not."""
+    if ddp._comm_hooks or ddp.mixed_precision is not None:
+        return "DDP has a communication hook"
+    if ddp._join_config.enable:
+        return "DDP runs in a Join block"
+    if ddp._use_python_reducer or ddp._delay_all_reduce_params:
+        return "DDP does not use its usual reducer"
+    return None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a gradient hook: run `callback` when the present backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def fsdp_compute_dtype(module: Any) -> torch.dtype | None:
+    dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
+    return dtype
+
+
+def hooks_without_fsdp(module: nn.Module) -> dict[str, Any]:
+    """The module's tables of forward hooks, by attribute, without those that gather shards."""
+    prefixes = ("torch.distributed.fsdp", "sooner.engine")
+    return {
+        table: OrderedDict(
+            (key, hook)
+            for key, hook in getattr(module, table).items()
+            if not getattr(hook, "__module__", "").startswith(prefixes)
+        )
+        for table in ("_forward_pre_hooks", "_forward_hooks")
+    }
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from sooner import methods as m
 from sooner.config.resolve import Resolved
-from sooner.config.schema import Config
+from sooner.config.schema import Section
 from sooner.engine.elective import Elective
 from sooner.engine.tunable import AUTO, Tunable
 
@@ -14,27 +14,25 @@ TUNABLES: tuple[type[Tunable], ...] = (
     *(m.Allocator, m.FusedOptimizer, m.Compile),
 )
 ELECTIVES: tuple[type[Elective], ...] = (
-    *(m.Initialisation, m.Muon, m.Resizing, m.ProgressiveFreezing, m.Schedule),
+    *(m.Initialisation, m.Muon, m.Resizing, m.ProgressiveFreezing, m.NormTuning, m.Schedule),
 )
-NOT_BUILT = {
-    "adasum": "AdaSum, which level O2 adds to O1,",
-    "dim_reduce": "Dimension-reduced training",
-    "loss_scale_group": "Loss scaling by groups",
-}
 _OTHERS: tuple[type[m.Method], ...] = (
-    *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.Accumulation),
-    *(m.ClipNorm, m.Averaging),
+    *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.Accumulation, m.AdaSum),
+    *(m.DimReduce, m.Snapshots, m.LossScaleGroups, m.ClipNorm, m.Averaging),
 )
-METHOD_NAMES = (*(kind.name for kind in _OTHERS + ELECTIVES + TUNABLES), *NOT_BUILT)
+METHOD_NAMES = tuple(kind.name for kind in _OTHERS + ELECTIVES + TUNABLES)
+_OVERRIDDEN_BY_DIM_REDUCE = (
+    *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.AdaSum, m.FusedOptimizer),
+    *ELECTIVES,
+)
 
 
-def refuse_unbuilt(resolved: Resolved, skip: Collection[str] = ()) -> None:
-    for name, title in NOT_BUILT.items():
-        if resolved.switches[name] and name not in skip:
-            raise NotImplementedError(
-                f"{title} is not available yet. Turn {name!r} off with "
-                f'config={{"boost": {{"mode": "manual", "{name}": False}}}}.'
-            )
+def overridden(methods: Collection[m.Method]) -> dict[str, str]:
+    """The names of those of `methods` that another one rules out, with the reason."""
+    if not any(isinstance(method, m.DimReduce) for method in methods):
+        return {}
+    names = (method.name for method in methods if isinstance(method, _OVERRIDDEN_BY_DIM_REDUCE))
+    return dict.fromkeys(names, "dim_reduce overrides it")
 
 
 def methods_for(resolved: Resolved) -> list[m.Method]:
@@ -49,6 +47,15 @@ def methods_for(resolved: Resolved) -> list[m.Method]:
         methods.append(m.GradientFreezing(**config.grad_freeze.model_dump()))
     if switches["grad_accumulation"]:
         methods.append(m.Accumulation(config.grad_accumulation.grad_accumulation_step))
+    if switches["adasum"]:
+        is_given = _is_given(config.common, "device_number")
+        methods.append(m.AdaSum(config.common.device_number if is_given else None))
+    if switches["dim_reduce"]:
+        methods.append(m.DimReduce(**config.dim_reduce.model_dump()))
+    if switches["loss_scale_group"]:
+        methods.append(m.LossScaleGroups(**config.loss_scale_group.model_dump()))
+    if _is_given(config, "snapshots"):
+        methods.append(m.Snapshots(**config.snapshots.model_dump()))
     for elective in ELECTIVES:
         if _is_given(config, elective.name):
             if (section := getattr(config, elective.name)).use:
@@ -68,10 +75,10 @@ def methods_for(resolved: Resolved) -> list[m.Method]:
 def share_of_usual_steps(applied: Collection[str]) -> float:
     """About how long a run with these methods must be to match a plain one."""
     if "muon" not in applied:
-        return 1.0
+        return 0.9 if "norm_tuning" in applied else 1.0
     # Cheaper steps also teach less.
     return 0.65 if "resizing" in applied or "progressive_freezing" in applied else 0.45
 
 
-def _is_given(config: Config, section: str) -> bool:
-    return section in config.model_fields_set
+def _is_given(section: Section, key: str) -> bool:
+    return key in section.model_fields_set

@@ -22,7 +22,7 @@ class Run:
     """A boosted model and optimizer. Get one from `sooner.boost`."""
 
     def __init__(self, engine: Engine, level: str, left_out: Mapping[str, str]) -> None:
-        self._engine, self._level, self._left_out = engine, level, left_out
+        self._engine, self._level, self._left_out = engine, level, {**left_out, **engine.left_out}
         self._removed = False
 
     @property
@@ -70,13 +70,16 @@ class Run:
     def attach(self, ddp: DistributedDataParallel) -> None:
         """Hand over the DDP wrapper that was built after `boost`.
 
-        No present method needs this: the wrapper is found when it calls the model.
+        Every worker must call it: they compare their configs here. Without it, the wrapper is
+        found when it first calls the model.
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"attach takes a DistributedDataParallel, got {type(ddp).__name__}.")
         if not any(module is self._engine.model for module in ddp.modules()):
             raise ValueError("This wrapper holds another model. Wrap the one that was boosted.")
-        self._engine.attached_ddp = ddp
+        self._engine.workers.meet(ddp)
+        self._engine.workers.attached = ddp
+        self._engine.exchange.take_charge()
 
     def remove(self) -> None:
         """Give back the plain model and optimizer. Surgery stays."""
@@ -119,6 +122,10 @@ class Run:
                 f"For your usual quality, try {share:.0%} of your usual steps, with the schedule "
                 "fitted to them.",
             ]
+        if engine.exchange.obstacle:
+            advice.append(
+                f"DDP sends all gradients after every backward pass, since {engine.exchange.obstacle}."
+            )
         if states := [state for method in engine.methods if (state := method.unfinished())]:
             advice.append(
                 f"The run is at {engine.budget.progress:.0%} of its budget. If it stops here, it "

@@ -12,7 +12,8 @@ from sooner.config.files import ConfigSource
 from sooner.config.resolve import Resolved, resolve
 from sooner.config.schema import Config, FreezeSection, validate
 from sooner.engine.core import Engine
-from sooner.levels import methods_for, refuse_unbuilt
+from sooner.engine.workers import announcing_errors
+from sooner.levels import methods_for, overridden
 from sooner.methods import Centralization, FNHead, Method
 from sooner.run import Run
 
@@ -53,9 +54,14 @@ class AutoBoost:
     ) -> tuple[nn.Module, Optimizer]:
         """Apply the switches that are on, in place. Train the results in an ordinary loop."""
         resolved = Resolved(self.level, self.boost_config, self._config)
-        refuse_unbuilt(resolved)
-        if methods := [self._by_name(method) for method in methods_for(resolved)]:
-            self.run = Run(Engine(network, optimizer, methods, example=example), self.level, {})
+        starts = self._config.common.gradient_split_groups
+        chosen = methods_for(resolved)
+        left_out = overridden(chosen)
+        if methods := [self._by_name(method) for method in chosen if method.name not in left_out]:
+            with announcing_errors(network):
+                engine = Engine(network, optimizer, methods, example=example, bucket_starts=starts)
+            engine.workers.meet_at_set_up()
+            self.run = Run(engine, self.level, left_out)
         return network, optimizer
 
     def network_auto_process_eval(self, network: nn.Module, *, example: Any = None) -> nn.Module:

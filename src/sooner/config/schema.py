@@ -96,6 +96,23 @@ class DimReduceSection(Section):
     timeout: Count = 1800
 
 
+class SnapshotsSection(Section):
+    dir: Path | None = None
+    every: Count | None = None
+
+
+Scale = Annotated[float, Field(gt=0)]
+
+
+class LossScaleSection(Section):
+    groups: Count | Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = (
+        None
+    )
+    initial_scale: (
+        Scale | Annotated[list[Scale], Field(min_length=1), BeforeValidator(_as_list)]
+    ) = 2.0**14
+
+
 class CentralizationSection(Section):
     use: bool = True
     groups: Indices | None = None
@@ -136,6 +153,11 @@ class ProgressiveFreezingSection(ElectiveSection):
     depth: Part = 0.75
 
 
+class NormTuningSection(ElectiveSection):
+    factor: Annotated[float, Field(ge=1)] = 20.0
+    depth: Annotated[float, Field(ge=0, lt=1)] = 0.6
+
+
 class ScheduleSection(ElectiveSection):
     warm_up: Share = 0.05
     decay: Annotated[float, Field(gt=0, le=1)] = 0.7
@@ -154,7 +176,8 @@ class Config(Section):
     adasum: AdaSumSection = AdaSumSection()
     grad_accumulation: AccumulationSection = AccumulationSection()
     dim_reduce: DimReduceSection = DimReduceSection()
-    loss_scale_group: Section = Section()
+    loss_scale_group: LossScaleSection = LossScaleSection()
+    snapshots: SnapshotsSection = SnapshotsSection()
     centralization: CentralizationSection = CentralizationSection()
     bfloat16: SwitchSection = SwitchSection()
     channels_last: SwitchSection = SwitchSection()
@@ -169,6 +192,7 @@ class Config(Section):
     muon: MuonSection = MuonSection()
     resizing: ResizingSection = ResizingSection()
     progressive_freezing: ProgressiveFreezingSection = ProgressiveFreezingSection()
+    norm_tuning: NormTuningSection = NormTuningSection()
     schedule: ScheduleSection = ScheduleSection()
     averaging: AveragingSection = AveragingSection()
 

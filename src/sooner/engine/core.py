@@ -2,29 +2,31 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sooner._torch_private import active_ddp, compiled_module
+from sooner._torch_private import compiled_module
 from sooner.engine.budget import Budget
+from sooner.engine.exchange import Exchange
 from sooner.engine.optimizers import parameters_of, require_optimizer
 from sooner.engine.origin import Origin
 from sooner.engine.passes import ForwardPasses
 from sooner.engine.protocol import Method
+from sooner.engine.sharding import unfit_for_shards
 from sooner.engine.state import StateCarrier
 from sooner.engine.steps import Steps
 from sooner.engine.support import refuse_unsupported
 from sooner.engine.surgery import replace_modules
+from sooner.engine.team import has_workers
+from sooner.engine.workers import Workers
 from sooner.errors import ConfigError
 from sooner.graph.examples import readings_of, trace_example
-
-Value = TypeVar("Value")
+from sooner.shards import sharded_modules
 
 _boosted: "weakref.WeakSet[nn.Module | Optimizer]" = weakref.WeakSet()
 
@@ -43,23 +45,29 @@ class Engine:
         pretrained: bool | None = None,
         example: Any = None,
         seed: int = 0,
+        bucket_starts: int | Sequence[int] | None = None,
     ) -> None:
         require_optimizer(optimizer)
-        self.attached_ddp: DistributedDataParallel | None = None
+        self.workers, self.exchange = Workers(self), Exchange(self, bucket_starts)
         self.compiled_by_user = False
         self.model = None if model is None else self._unwrap(model)
         self.optimizer = optimizer
+        self.is_sharded = self.model is not None and bool(sharded_modules(self.model))
+        for module in sharded_modules(self.network) if self.is_sharded else ():
+            module.reshard()
         self._check_pair()
         if example is not None and self.model is not None:
             readings_of(example, self.model)
         self.example, self.seed = example, seed
         self.budget, self.origin = Budget(total_steps, total_seconds), Origin(self, pretrained)
         self.updated = False
-        self._last_ddp: Callable[[], DistributedDataParallel | None] = lambda: None
         self.calls_per_update = 1
         # An object that served an earlier run stays with that run.
         fresh = (copy.copy(m) if hasattr(m, "engine") else m for m in methods)
-        self.methods = sorted(fresh, key=lambda method: method.stage)
+        ordered = sorted(fresh, key=lambda method: method.stage)
+        # Methods that take no part, with the reasons.
+        self.left_out = unfit_for_shards(ordered) if self.is_sharded else {}
+        self.methods = [method for method in ordered if method.name not in self.left_out]
         self._freezers = [method for method in self.methods if method.freezes]
         self.passes = ForwardPasses(self)
         # `cleanup` runs on `remove()`. `rollback`, for surgery, runs only if set-up fails.
@@ -80,7 +88,7 @@ class Engine:
                 "The order is boost(model, optimizer)."
             )
         if isinstance(model, DistributedDataParallel):
-            self.attached_ddp = model
+            self.workers.attached = model
             return self._unwrap(model.module)
         if (inner := compiled_module(model)) is not None:
             self.compiled_by_user = True
@@ -109,6 +117,7 @@ class Engine:
             method.engine = self
             method.applied, method.detail = Method.applied, Method.detail
             method.set_up()
+        self.exchange.set_up()
         self.steps = Steps(self)
         StateCarrier(self)
         if self.model is None:
@@ -116,7 +125,7 @@ class Engine:
         forward = self.model.forward
         self.passes.hook(self.model)
         # Workers probe together, and a model in evaluation mode is not what will be trained.
-        must_wait = (dist.is_available() and dist.is_initialized()) or not self.model.training
+        must_wait = has_workers() or not self.model.training
         watched = any(method.watches_forward for method in self.methods)
         if self.example is not None and watched and not must_wait:
             inputs, trace = trace_example(self.model, forward, self.example)
@@ -130,7 +139,9 @@ class Engine:
 
     def count_update(self) -> None:
         followers = [method for method in self.methods if method.follows_budget]
-        self.budget.count_update(self._agree_between_passes, any(m.applied for m in followers))
+        self.budget.count_update(
+            self.workers.agree_between_passes, any(m.applied for m in followers)
+        )
         self.updated = True
 
     @property
@@ -151,7 +162,7 @@ class Engine:
 
     def operate(self, name: str, replacements: Mapping[nn.Module, nn.Module]) -> None:
         """Surgery, for method `name`. Undone if set-up fails, but not by `remove()`."""
-        if replacements and self.attached_ddp is not None:
+        if replacements and self.workers.attached is not None:
             raise ConfigError(
                 f"{name} replaces layers, which DistributedDataParallel would not notice. "
                 "Call boost first, then wrap the model."
@@ -160,25 +171,3 @@ class Engine:
 
     def frozen_parameters(self) -> Sequence[nn.Parameter]:
         return [p for method in self._freezers for p in method.frozen_parameters()]
-
-    def ddp(self) -> DistributedDataParallel | None:
-        if (running := active_ddp()) is None:
-            return self.attached_ddp
-        self._last_ddp = weakref.ref(running)
-        return running
-
-    def agree(self, value: Value) -> Value:
-        """Rank 0's `value`, under DDP. Every worker must call this at the same point."""
-        return _from_first_rank(value, self.ddp())
-
-    def _agree_between_passes(self, value: Value) -> Value:
-        return _from_first_rank(value, self.attached_ddp or self._last_ddp())
-
-
-def _from_first_rank(value: Value, ddp: DistributedDataParallel | None) -> Value:
-    if ddp is None:
-        return value
-    box = [value]
-    device = ddp.device if ddp.device.type == "cuda" else None
-    dist.broadcast_object_list(box, group=ddp.process_group, device=device, group_src=0)
-    return box[0]

@@ -52,13 +52,19 @@ class FrozenParameters:
         forcing = trace.callers(lambda op: op.name == "requires_grad_")
         self._forcing = [] if trace.reentrant else [m for m in forcing if not list(m.children())]
 
-    def before_forward(self, call: Call, parameters: Sequence[nn.Parameter]) -> None:
+    @property
+    def cleared(self) -> set[nn.Parameter]:
+        return set(self._cleared)
+
+    def clear_flags(self, parameters: Sequence[nn.Parameter]) -> None:
         if self._reentrant:
             # A reentrant checkpoint trains its weights only if its input needs a gradient,
             # so whatever feeds it keeps its flags. Those gradients are dropped at the update.
             parameters = [p for p in parameters if p in self._reentrant]
         self._cleared += [p for p in parameters if p.requires_grad]
         self._set_flags(False)
+
+    def before_forward(self, call: Call) -> None:
         for module in self._forcing if self._cleared else ():
             call.scope.enter_context(module.register_forward_hook(_cut_forced_gradient))
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from sooner.shards import local
+
 Group = dict[str, Any]
 
 _ADDS_DECAY_TO_GRADIENT = (
@@ -150,7 +152,7 @@ def override(scope: ExitStack, group: Group, **options: Any) -> None:
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
-    gradients = [p.grad for p in parameters if p.grad is not None]
+    gradients = [local(p.grad) for p in parameters if p.grad is not None]
     if isinstance(factor, Tensor):
         for device in {gradient.device for gradient in gradients}:
             on_device = [g for g in gradients if g.device == device]

@@ -22,5 +22,5 @@ class Origin:
         if self.verdict is None:
             sign = sign_of_training(self._engine.network)
             found = (sign is not None, sign or "no weight shows a sign of training")
-            self.verdict = self._engine.agree(found)
+            self.verdict = self._engine.workers.agree(found)
         return self.verdict[0]

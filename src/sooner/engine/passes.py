@@ -19,7 +19,8 @@ from sooner.engine.frozen import FrozenParameters
 from sooner.engine.interception import Around, intercept_forward, keep_copies_plain
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Call, Method, Stage
-from sooner.engine.support import refuse_sharded
+from sooner.engine.sharding import BeforeGathering
+from sooner.engine.support import refuse_late_sharding
 from sooner.engine.tunable import Tunable
 from sooner.engine.tuning import tune
 from sooner.errors import warn
@@ -45,19 +46,22 @@ class ForwardPasses:
         self._inside: bool | None = None
         # The model's mode in each pass with gradients since the last `optimizer.step()`.
         self._saw_train_mode = self._saw_eval_mode = False
-        self._ever_seen = self._prepared = self._joined_workers = False
+        self._ever_seen = self._prepared = self._has_gathered = False
         self._failed_probe: Probe | None = None
         self._watchers: list[Method] = []
         # What `intercept` would wrap around the model itself, whose pass has already begun.
         self._root_layers: list[Around] = []
 
     def hook(self, model: nn.Module) -> None:
-        self._model = model
+        self._model, self._forward = model, model.forward
         self._watchers = [m for m in self._engine.methods if m.watches_forward]
         around = eager_events(self._begin, self._finish) if self._watchers else self._only_note
         self._engine.cleanup.callback(self.frozen.release)
         self._engine.cleanup.callback(intercept_forward(model, around))
         self._engine.cleanup.callback(keep_copies_plain(model, self.frozen.thaw_copies))
+        if self._engine.is_sharded and self._watchers:
+            self._sharding = BeforeGathering(model, self._before_gathering)
+            self._engine.cleanup.callback(self._sharding.remove)
 
     def restart(self, *, trains_in_eval: bool) -> None:
         self.trains_in_eval, self._prepared = trains_in_eval, False
@@ -115,7 +119,7 @@ class ForwardPasses:
         tune(self._watchers, probe)
 
     def probe(self, forward: Callable[..., Any], inputs: Inputs) -> Probe:
-        return Probe(self._model, forward, inputs, self._engine.agree, self._rehearse)
+        return Probe(self._model, forward, inputs, self._engine.workers.agree, self._rehearse)
 
     @contextmanager
     def _rehearse(self, call: Call, methods: Sequence[Method]) -> Iterator[Any]:
@@ -153,8 +157,9 @@ class ForwardPasses:
     def _only_note(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if not torch.compiler.is_exporting():
-            self._note()
+        if not torch.compiler.is_exporting() and self._note() and not torch.compiler.is_compiling():
+            self._engine.workers.notice_wrapper()
+            self._engine.exchange.take_charge()
         return forward(*args, **kwargs)
 
     def _enter(self, scope: ExitStack, training: bool) -> None:
@@ -172,13 +177,15 @@ class ForwardPasses:
         self._enter(call.scope, False)
         if not training:
             return False
-        if self._engine.ddp() is not None and not self._joined_workers:
-            self._join_workers()
-        if not self._prepared and not call.recomputing:
-            self._prepare_on(call)
+        engine = self._engine
+        if not call.recomputing and not engine.is_sharded:
+            engine.workers.notice_wrapper()
+            if not self._prepared:
+                self._prepare_on(call)
+            self.frozen.clear_flags(engine.frozen_parameters())
         self._inside = True
         if not call.recomputing:
-            self.frozen.before_forward(call, self._engine.frozen_parameters())
+            self.frozen.before_forward(call)
         self._before_forward(call, self._watchers)
         return True
 
@@ -188,15 +195,31 @@ class ForwardPasses:
         for method in methods:
             method.before_forward(call)
 
-    def _join_workers(self) -> None:
-        """What a worker decided alone, in a pass before DDP wrapped the model, is decided anew."""
-        self._joined_workers, self._prepared = True, False
+    def decide_anew(self) -> None:
+        """What a worker decided alone, in a pass before DDP wrapped the model, does not count."""
+        self._prepared = False
         for method in self._watchers:
             if isinstance(method, Tunable):
                 method.reopen()
 
+    def _before_gathering(self, inputs: Inputs) -> None:
+        """Under FSDP2, only here does the model hold the parameters that the optimizer has."""
+        trains = torch.is_grad_enabled() and (self._model.training or self.trains_in_eval)
+        if not trains or self._inside is not None or _backward_tracker.is_bw:
+            return
+        self._sharding.reshard()
+        if not self._prepared:
+            with ExitStack() as scope, self._sharding.usual_precision():
+                self._enter(scope, False)
+                self.prepare(self.probe(self._forward, self._sharding.as_fsdp_moves(inputs)))
+            self._prepared = True
+        # FSDP2 takes the gradients' dtype from the parameters that its first pass trains.
+        if self._has_gathered:
+            self.frozen.clear_flags(self._engine.frozen_parameters())
+        self._has_gathered = True
+
     def _prepare_on(self, call: Call) -> None:
-        refuse_sharded(self._model)
+        refuse_late_sharding(self._model)
         if any(map(is_lazy, itertools.chain(self._model.parameters(), self._model.buffers()))):
             return  # this pass creates the weights; the next one is probed
         probe = self.probe(call.function, Inputs(call.args, call.kwargs))
@@ -209,8 +232,10 @@ class ForwardPasses:
     def _finish(self, call: Call) -> Any:
         for method in reversed(self._watchers):
             method.after_forward(call)
-        if not call.recomputing:
-            self.frozen.after_forward(call, under_ddp=self._engine.ddp() is not None)
+        engine = self._engine
+        if not call.recomputing and not engine.is_sharded:
+            ddp_averages = not engine.exchange.take_charge() and engine.workers.ddp is not None
+            self.frozen.after_forward(call, under_ddp=ddp_averages)
         if self._failed_probe is not None:
             call.scope.close()
             self.prepare(self._failed_probe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from sooner.errors import warn
 if TYPE_CHECKING:
     from sooner.engine.core import Engine
     from sooner.engine.probe import Probe
+    from sooner.engine.team import Team
+    from sooner.engine.trials import Trials
 
 
 class Stage(enum.IntEnum):
@@ -23,9 +26,11 @@ class Stage(enum.IntEnum):
 
     SURGERY = enum.auto()
     INITIALISATION = enum.auto()
+    WORKERS = enum.auto()
     AVERAGING = enum.auto()
     INPUTS = enum.auto()
     FREEZING = enum.auto()
+    OVERFLOW = enum.auto()
     ACCUMULATION = enum.auto()
     CLIPPING = enum.auto()
     GRADIENTS = enum.auto()
@@ -63,6 +68,14 @@ class Update:
     flushing: bool = False
     # Set at `gradients_ready` to end the call without changing weights.
     held: bool = False
+    # For a method that replaces the optimizer: the loss of the batch, at any weights.
+    trials: Trials | None = None
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 class Method:
@@ -75,6 +88,12 @@ class Method:
     freezes: ClassVar[bool] = False
     # Whether it is timed to end with the run, so that a loop that goes on deserves a warning.
     follows_budget: ClassVar[bool] = False
+    # Whether DDP would send more than it needs, so that the engine averages gradients itself.
+    saves_traffic: ClassVar[bool] = False
+    # Whether it changes the weights itself at `gradients_ready`, which takes `step(closure)`.
+    replaces_optimizer: ClassVar[bool] = False
+    # Why it cannot work under FSDP2, and what to do.
+    fails_when_sharded: ClassVar[str | None] = None
 
     engine: Engine
     # None until the method knows whether it applies.
@@ -83,6 +102,16 @@ class Method:
 
     def set_up(self) -> None:
         """Called once, inside `boost`. Register whatever undoes it with the engine."""
+
+    def shared_settings(self) -> dict[str, Any]:
+        """What must be equal on all workers: by default, the constructor's plain arguments."""
+        names = inspect.signature(type(self)).parameters
+        return {
+            name: value for name, value in vars(self).items() if name in names and _is_plain(value)
+        }
+
+    def meet_workers(self, team: Team) -> None:
+        """The workers are known, and all are set up alike. Every one of them calls this."""
 
     def prepare(self, probe: Probe) -> None:
         """An input is known: the example, the first real batch, or the first after a load."""
@@ -98,7 +127,7 @@ class Method:
         """In reverse order, so that methods nest."""
 
     def gradients_ready(self, update: Update) -> None:
-        """Gradients are unscaled and averaged over workers; frozen ones are gone."""
+        """Gradients are unscaled, and frozen ones are gone. After accumulation, they are averaged."""
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         """The innermost optimizer is about to act. A wrapper such as LARS has had its turn."""

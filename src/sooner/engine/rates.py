@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from sooner.engine.optimizers import Group, innermost
+from sooner.shards import local
 
 # An adaptive optimizer that is built with such a rate takes its real one from the schedule.
 _PLACEHOLDER_RATE = 0.1
@@ -61,6 +62,6 @@ class PeakRate:
 
 def scale_step(scope: ExitStack, parameters: Sequence[Tensor], factor: float) -> None:
     """When `scope` closes, whatever moved `parameters` since this call counts `factor` times."""
-    moving = [p.detach() for p in parameters if p.grad is not None]
+    moving = [local(p.detach()) for p in parameters if p.grad is not None]
     if moving and factor != 1:
         scope.callback(torch._foreach_lerp_, moving, torch._foreach_mul(moving, 1.0), 1 - factor)

@@ -26,7 +26,14 @@ if TYPE_CHECKING:
 KEY = "sooner"
 VERSION = 1
 # Methods of these stages count updates, and start over if a checkpoint lacks their state.
-_COUNTING = (Stage.AVERAGING, Stage.INPUTS, Stage.FREEZING, Stage.ACCUMULATION, Stage.SCHEDULE)
+_COUNTING = (
+    Stage.AVERAGING,
+    Stage.INPUTS,
+    Stage.OVERFLOW,
+    Stage.FREEZING,
+    Stage.ACCUMULATION,
+    Stage.SCHEDULE,
+)
 
 
 class StateCarrier:

@@ -13,6 +13,8 @@ from sooner.engine.fused import make_fit_for_fusion
 from sooner.engine.interception import intercept_step
 from sooner.engine.optimizers import innermost, parameters_of, scale_gradients
 from sooner.engine.protocol import Update
+from sooner.engine.trials import Trials
+from sooner.errors import ConfigError
 
 if TYPE_CHECKING:
     from sooner.engine.core import Engine
@@ -30,6 +32,8 @@ class Steps:
         self._engine, self._optimizer = engine, engine.optimizer
         self._update: Update | None = None
         self._flushing = False
+        self._replacement = next((m for m in engine.methods if m.replaces_optimizer), None)
+        self._trials: Trials | None = None
         engine.cleanup.callback(intercept_step(self._optimizer, self._around))
         self._inner = innermost(self._optimizer)
         if self._inner is not self._optimizer:
@@ -56,6 +60,9 @@ class Steps:
         if closure is None and not self._flushing and self._only_creates_state():
             return step(*args, **kwargs)
         engine.updated = False
+        engine.exchange.note_step()
+        if self._replacement is not None:
+            return self._replace(closure, self._replacement.name)
         if closure is None and not self._flushing and self._lacks_gradients():
             return step(*args, **kwargs)
         with ExitStack() as scope:
@@ -72,10 +79,31 @@ class Steps:
                 result = step(*args, **kwargs)
             except _NoUpdate as stop:
                 return stop.loss
-        engine.count_update()
-        for method in engine.methods:
-            method.after_update()
+        self._conclude()
         return result
+
+    def _conclude(self) -> None:
+        self._engine.count_update()
+        for method in self._engine.methods:
+            method.after_update()
+
+    def _replace(self, closure: Any, name: str) -> Any:
+        """The step of a method that replaces the optimizer. A flush uses the last closure."""
+        if callable(closure):
+            self._trials = Trials(self._engine, closure)
+        elif not self._flushing or self._trials is None:
+            raise ConfigError(
+                f"{name} needs the loss, so call optimizer.step(closure), with a closure that runs "
+                "the forward and backward pass and returns the loss. That rules out GradScaler."
+            )
+        loss = None if self._flushing else self._trials.run_closure()
+        with ExitStack() as scope:
+            update = Update(scope, self._flushing, trials=self._trials)
+            if not self._pass_gradients_on(update):
+                return loss
+        self._trials = None
+        self._conclude()
+        return loss
 
     def _around_inner(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -98,7 +126,16 @@ class Steps:
         return watched
 
     def _take_gradients(self, update: Update) -> bool:
-        """Pass the gradients through the methods. Returns whether an update follows."""
+        """Returns whether the optimizer is to update."""
+        if not self._pass_gradients_on(update):
+            return False
+        self._update = update
+        if self._inner is self._optimizer:
+            self._before_update(update, self._optimizer)
+        return True
+
+    def _pass_gradients_on(self, update: Update) -> bool:
+        """Through the methods, until one holds the update back."""
         engine, optimizer = self._engine, self._optimizer
         if not update.flushing:
             engine.passes.finish_step()
@@ -119,9 +156,6 @@ class Steps:
                     method.gradients_ready(update)
                     if update.held:
                         return False
-        self._update = update
-        if self._inner is optimizer:
-            self._before_update(update, optimizer)
         return True
 
     def _before_update(self, update: Update, optimizer: Optimizer) -> None:

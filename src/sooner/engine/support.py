@@ -6,6 +6,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from sooner.errors import ConfigError
+from sooner.shards import sharded_modules
 
 
 def refuse_unsupported(model: nn.Module) -> None:
@@ -14,11 +15,16 @@ def refuse_unsupported(model: nn.Module) -> None:
             f"A {type(model).__name__} cannot be boosted. Pass the plain module; "
             "for several GPUs, wrap it in DistributedDataParallel."
         )
-    refuse_sharded(model)
-
-
-def refuse_sharded(model: nn.Module) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")  # nothing is sharded unless it was imported
-    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    if any(isinstance(module, kinds) for module in model.modules()):
-        raise NotImplementedError("FSDP is not supported yet. Use DistributedDataParallel.")
+    if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
+        raise NotImplementedError(
+            "FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2's fully_shard."
+        )
+
+
+def refuse_late_sharding(model: nn.Module) -> None:
+    if sharded_modules(model):
+        raise ConfigError(
+            "The model was sharded after boost, so the optimizer holds parameters that it no "
+            "longer has. Call fully_shard, then build the optimizer, then call boost."
+        )

@@ -12,6 +12,7 @@ from sooner.engine.protocol import Method, Stage
 from sooner.engine.tunable import AUTO, Tunable
 from sooner.errors import summarize, warn
 from sooner.graph.trace import Trace
+from sooner.shards import can_gather
 
 # No new race starts after this many plain passes, which leaves room to finish within 30.
 _BUDGET_PASSES = 18
@@ -20,7 +21,9 @@ _MOST_ROUNDS, _THOROUGH_ROUNDS = 4, 8
 _LEAST_GAIN = 1.02
 _CLEAR_GAIN = 1.1
 # A lower precision that gains this much is not compared with a tuned float32 path.
-_DECISIVE_GAIN = 2
+_DECISIVE_GAIN, _DECISIVE_GAIN_IN_HASTE = 2, 1.5
+# A run of fewer passes loses more to a careful probe than to a close call that goes wrong.
+_SHORT_RUN = 1000
 
 
 def tune(methods: Sequence[Method], probe: Probe) -> None:
@@ -32,6 +35,9 @@ def tune(methods: Sequence[Method], probe: Probe) -> None:
         obstacle = method.obstacle(probe, probe.trace or Trace())
         if probe.failure and (obstacle or (method.applied is None and method.rehearses)):
             obstacle = probe.failure
+        is_too_large = method.engine.is_sharded and not can_gather(probe.model)
+        if is_too_large and not obstacle and method.applied is None and method.rehearses:
+            obstacle = "the model is too large to be timed on one worker; pin it in the config"
         if obstacle := probe.agree(obstacle):
             method.drop(obstacle)
             if method.use != AUTO:
@@ -58,6 +64,9 @@ class Tuner:
         self.probe, self.methods = probe, tunables
         self._references: dict[bool, Reference] = {}
         self._plain_seconds = float("inf")
+        engine = tunables[0].engine
+        passes = (engine.budget.total_steps or _SHORT_RUN) * engine.calls_per_update
+        self._in_haste: bool = probe.agree(passes < _SHORT_RUN)
 
     def choice_of(self, name: str) -> Any:
         return next((method.choice for method in self.methods if method.name == name), None)
@@ -90,7 +99,8 @@ class Tuner:
             self._guarded(method, functools.partial(method.decide, self))
         low = [(method, method.choice, method.detail) for method in (precision, *kernels)]
         full_seconds, low_seconds = self._plain_seconds, self.time()
-        if full_seconds < _DECISIVE_GAIN * low_seconds:
+        decisive = _DECISIVE_GAIN_IN_HASTE if self._in_haste else _DECISIVE_GAIN
+        if full_seconds < decisive * low_seconds:
             for method, _, _ in low:
                 method.choose(method.choices[0])
             for method in kernels:
@@ -169,7 +179,9 @@ class Tuner:
                 with self._everything_off():
                     return probe.observe((), quiet=quiet, perturbed=True)
 
-            trained = sum(p.nbytes for p in probe.model.parameters() if p.requires_grad)
+            trained = sum(
+                p.numel() * p.element_size() for p in probe.model.parameters() if p.requires_grad
+            )
             self._references[quiet] = Reference(plain, perturbed, trained, probe.agree)
         return self._references[quiet]
 
@@ -187,12 +199,13 @@ class Tuner:
     ) -> tuple[float, float]:
         """The best time of each set-up. They take turns, so that a busy moment hits both."""
         best = [float("inf")] * 2
-        for finished in range(1, (_THOROUGH_ROUNDS if thorough else _MOST_ROUNDS) + 1):
+        least, most = (1, 2) if self._in_haste else (2, _MOST_ROUNDS)
+        for finished in range(1, (_THOROUGH_ROUNDS if thorough else most) + 1):
             for index, select in enumerate((first, second)):
                 select()
                 best[index] = min(best[index], self.time())
             is_clear = max(best) > _CLEAR_GAIN * min(best)
-            if finished >= 2 and not thorough and (is_clear or self._out_of_time()):
+            if finished >= least and not thorough and (is_clear or self._out_of_time()):
                 break
         return best[0], best[1]
 

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from sooner.shards import whole
+
 _LEAST_SIDE, _MOST_SIDE = 16, 256
 # Random matrices of at least that size stay well below this multiple of the Marchenko-Pastur edge.
 _EDGE_MARGIN = 1.35
@@ -23,10 +25,10 @@ def sign_of_training(model: nn.Module) -> str | None:
             if not parameter.is_floating_point() or parameter.numel() < 2:
                 continue
             is_scale = parameter.dim() == 1 and not has_matrix and name.endswith("weight")
-            if is_scale and parameter.min() != parameter.max():
+            if is_scale and (scales := whole(parameter)).min() != scales.max():
                 return f"the scales in {name!r} differ"
             is_layer = parameter.dim() > 1 and name.endswith("weight")
-            if is_layer and _has_dominant_direction(parameter):
+            if is_layer and _has_dominant_direction(whole(parameter)):
                 return f"{name!r} is not random"
     return None
 

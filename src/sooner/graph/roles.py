@@ -64,6 +64,13 @@ def weights_in(trace: Trace) -> dict[nn.Parameter, Weight]:
     return weights
 
 
+def norm_layers(trace: Trace) -> list[list[nn.Parameter]]:
+    """The parameters of each norm layer: its scale, then its shift if it has one."""
+    norms = [op for op in trace.ops if op.name in _CHANNEL_NORMS | _TOKEN_NORMS]
+    layers = ([s.parameter for s in op.inputs if s.parameter is not None] for op in norms)
+    return list({layer[0]: layer for layer in layers if layer}.values())
+
+
 def normalized_embeddings(trace: Trace) -> list[nn.Parameter]:
     """Tables whose rows are summed with learnt values alone, and then normalized."""
     lookups = [(op, weight) for op, weight, _ in linear_maps(trace) if op.name == "embedding"]

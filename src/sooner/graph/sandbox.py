@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import inspect
 import random
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sooner._torch_private import hooks_without_fsdp
 from sooner.graph.nested import leaves, map_tensors
+from sooner.shards import can_gather, is_shard, whole
 
 Result = TypeVar("Result")
 
@@ -59,10 +62,15 @@ def run_sandboxed(
 
     Gradients land on the stand-ins, so neither DDP nor a user's gradient hook sees them.
     They share memory with the real parameters unless `weights` returns a copy.
+    Under FSDP2 they are gathered, so every worker must call this. If the whole model would not
+    fit, they are zeros that take no memory: good for a trace, and for nothing else.
     """
+    is_sharded = any(map(is_shard, model.parameters()))
+    gathers = not is_sharded or can_gather(model)
     stand_ins: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
-        stand_ins[name] = nn.Parameter(weights(name, parameter.data), parameter.requires_grad)
+        value = whole(parameter.data) if gathers else _zeros_like(parameter)
+        stand_ins[name] = nn.Parameter(weights(name, value), parameter.requires_grad)
         vars(stand_ins[name]).update(vars(parameter))
     stand_ins.update((name, buffer.detach().clone()) for name, buffer in model.named_buffers())
     with (
@@ -71,10 +79,16 @@ def run_sandboxed(
         seeded(model, seed),
         _without_autocast_cache(model),
     ):
+        for module in model.modules() if is_sharded else ():
+            vars(module).update(hooks_without_fsdp(module))
         result: Result = torch.func.functional_call(
             _Holder(model, action), {f"model.{name}": value for name, value in stand_ins.items()}
         )
     return result
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 class _Holder(nn.Module):
@@ -124,37 +138,45 @@ def _restored_modules(model: nn.Module) -> Iterator[None]:
             (live.extend if isinstance(live, list) else live.update)(saved)
 
 
+class RandomState:
+    """The present state of every global generator, and of those that `model` holds."""
+
+    def __init__(self, model: nn.Module) -> None:
+        gpus = sorted({p.device.index for p in model.parameters() if p.device.type == "cuda"})
+        self.torch_generators = [torch.default_generator]
+        self.torch_generators += [torch.cuda.default_generators[index] for index in gpus]
+        self._states: list[tuple[Callable[[Any], Any], Any]] = [
+            (random.setstate, random.getstate()),
+            (np.random.set_state, np.random.get_state()),
+        ]
+        own = (value for module in model.modules() for value in vars(module).values())
+        for value in (*self.torch_generators, *own):
+            kind = type(value)
+            if kind is torch.Generator or kind is np.random.RandomState:
+                self._states.append((value.set_state, value.get_state()))
+            elif kind is random.Random:
+                self._states.append((value.setstate, value.getstate()))
+            elif kind is np.random.Generator:
+                bits = value.bit_generator
+                self._states.append((functools.partial(setattr, bits, "state"), bits.state))
+
+    def restore(self) -> None:
+        for set_state, state in self._states:
+            set_state(state)
+
+
 @contextlib.contextmanager
 def seeded(model: nn.Module, seed: int) -> Iterator[None]:
     """Start every global generator from `seed`, and put each back afterwards."""
-    gpus = sorted({p.device.index for p in model.parameters() if p.device.type == "cuda"})
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    state = RandomState(model)
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            for index in gpus:
-                torch.cuda.default_generators[index].manual_seed(seed)
-            with _restored_own_generators(model):
-                yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-@contextlib.contextmanager
-def _restored_own_generators(model: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        for value in (value for module in model.modules() for value in vars(module).values()):
-            kind = type(value)
-            if kind is torch.Generator or kind is np.random.RandomState:
-                restore.callback(value.set_state, value.get_state())
-            elif kind is random.Random:
-                restore.callback(value.setstate, value.getstate())
-            elif kind is np.random.Generator:
-                restore.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in state.torch_generators:
+            generator.manual_seed(seed)
         yield
+    finally:
+        state.restore()
 
 
 @contextlib.contextmanager

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sooner.engine.optimizers import is_wrapped, parameters_of, runs_line_search
 from sooner.engine.protocol import Method, Stage, Update
+from sooner.engine.team import has_workers
 from sooner.errors import ConfigError, warn, whole_number
+from sooner.shards import laid_out_like, whole
 
 
 class Accumulation(Method):
@@ -18,6 +21,7 @@ class Accumulation(Method):
 
     name = "grad_accumulation"
     stage = Stage.ACCUMULATION
+    saves_traffic = True
 
     def __init__(self, window: int) -> None:
         self.window = whole_number("grad_accumulation_step", window)
@@ -57,6 +61,7 @@ class Accumulation(Method):
             for parameter, mean in self._sums.items():
                 parameter.grad = mean
             self._sums, self._calls = {}, 0
+            self.engine.exchange.average_window()
 
     def _refuse_outer_wrapper(self) -> None:
         if is_wrapped(self.engine.optimizer):
@@ -98,8 +103,10 @@ class Accumulation(Method):
 
     def state_dict(self) -> dict[str, Any]:
         parameters = enumerate(parameters_of(self.engine.optimizer))
-        sums = {index: self._sums[p] for index, p in parameters if p in self._sums}
-        return {"window": self.window, "calls": self._calls, "sums": sums}
+        sums = {index: whole(self._sums[p]) for index, p in parameters if p in self._sums}
+        state = {"window": self.window, "calls": self._calls, "sums": sums}
+        is_own = self._calls and self.engine.exchange.is_in_charge
+        return {**state, "rank": dist.get_rank()} if is_own else state
 
     def check_state(self, state: dict[str, Any]) -> None:
         if state["calls"] and state["window"] != self.window:
@@ -119,6 +126,11 @@ class Accumulation(Method):
         parameters = parameters_of(self.engine.optimizer)
         self._calls, self._rates = state["calls"], None
         self._sums = {
-            parameters[index]: total.to(parameters[index], copy=True)
-            for index, total in state["sums"].items()
+            parameters[i]: laid_out_like(parameters[i], total.to(parameters[i].dtype, copy=True))
+            for i, total in state["sums"].items()
         }
+        if has_workers() and state.get("rank", dist.get_rank()) != dist.get_rank():
+            warn(
+                f"the checkpoint was saved in mid-window on rank {state['rank']}, and lacks this "
+                "rank's part of the window. To resume exactly, save only if run.updated."
+            )

@@ -36,6 +36,7 @@ class Averaging(Method):
 
     name = "averaging"
     stage = Stage.AVERAGING
+    fails_when_sharded = "a sharded model cannot be copied to hold the average"
 
     def __init__(self, decay: float | None = None) -> None:
         if decay is not None and real_number("averaging's decay", decay) >= 1:

@@ -39,7 +39,9 @@ class Bfloat16(Tunable):
         """Only turns it on: the tuner judges a precision together with its best kernels."""
         if not tuner.probe.agree(has_native_bfloat16(tuner.probe.device)):
             self.drop(f"this {self._device_type} device has no native bfloat16")
-        elif runs_line_search(self.engine.optimizer):
+        elif runs_line_search(self.engine.optimizer) or any(
+            method.replaces_optimizer for method in self.engine.methods
+        ):
             self.drop("a line search needs a precise loss")
         else:
             self.choose(True)

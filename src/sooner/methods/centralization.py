@@ -12,9 +12,10 @@ from sooner.engine.optimizers import gradient_decay, runs_line_search
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Method, Update
 from sooner.errors import ConfigError, whole_number
-from sooner.functional.normalization import centralize, has_slices, slice_means
+from sooner.functional.normalization import centralize, has_slices
 from sooner.graph.trace import Trace
 from sooner.graph.weights import axes_by_type, axes_by_use
+from sooner.shards import local, local_slice_means
 
 
 class Centralization(Method):
@@ -83,10 +84,10 @@ class Centralization(Method):
                     parameter.grad = gradient = gradient.coalesce()
                     gradient.values().copy_(centralize(gradient.values()))
                     continue
-                mean = slice_means(gradient, axis)
+                mean = local_slice_means(gradient, axis)
                 if decay:  # the optimizer adds λw itself, so only its mean is taken out here
-                    mean.add_(slice_means(parameter, axis), alpha=decay)
-                gradients.append(gradient)
+                    mean.add_(local_slice_means(parameter, axis), alpha=decay)
+                gradients.append(local(gradient))
                 means.append(mean)
             if gradients:
                 torch._foreach_sub_(gradients, means)

@@ -5,6 +5,7 @@ import torch
 from sooner.engine.optimizers import parameters_of, runs_line_search, scale_gradients
 from sooner.engine.protocol import Method, Stage, Update
 from sooner.errors import ConfigError, real_number
+from sooner.shards import norms
 
 
 class ClipNorm(Method):
@@ -26,5 +27,5 @@ class ClipNorm(Method):
         gradients = [p.grad for p in parameters if p.grad is not None]
         # Torch's own clipping rejects sparse gradients.
         values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        norm = torch.nn.utils.get_total_norm(values)
+        norm = torch.linalg.vector_norm(norms(values)) if values else torch.zeros(())
         scale_gradients(parameters, (self.max_norm / (norm + 1e-6)).clamp(max=1))

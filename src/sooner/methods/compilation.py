@@ -37,6 +37,7 @@ class Compile(Tunable):
 
     name = "compile"
     stage = Stage.RUNTIME
+    fails_when_sharded = "compile each block yourself, before fully_shard"
 
     def set_up(self) -> None:
         super().set_up()

@@ -34,6 +34,7 @@ class FNHead(Method):
 
     name = "fn_head"
     stage = Stage.SURGERY
+    fails_when_sharded = "it replaces layers. Apply sooner.compat.LessBN before fully_shard"
 
     def set_up(self) -> None:
         engine, model = self.engine, self.engine.network

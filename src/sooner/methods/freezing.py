@@ -14,6 +14,7 @@ from sooner.errors import ConfigError, suggest, warn
 from sooner.functional import FreezeSchedule, first_trained_indices
 from sooner.graph.nested import map_tensors
 from sooner.layers import RemovedNorm
+from sooner.shards import laid_out_like, whole
 
 _STATE_MODES = ("shared", "per_depth")
 
@@ -24,7 +25,7 @@ class Freezing(Method):
     name = "grad_freeze"
     stage = Stage.FREEZING
     watches_forward = True
-    freezes = True
+    freezes = saves_traffic = True
 
     def __init__(self, optimizer_state: str) -> None:
         if optimizer_state not in _STATE_MODES:
@@ -59,7 +60,7 @@ class Freezing(Method):
     def state_dict(self) -> dict[str, Any]:
         indices = {p: i for i, p in enumerate(parameters_of(self.engine.optimizer))}
         per_depth = {
-            depth: {indices[p]: state for p, state in states.items()}
+            depth: {indices[p]: map_tensors(whole, state) for p, state in states.items()}
             for depth, states in self._states.items()
         }
         return {"per_depth": per_depth}
@@ -81,8 +82,13 @@ class Freezing(Method):
 
 def _beside(parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
     """A copy of `state` on the parameter's device. Step counters stay where they are."""
-    moved = map_tensors(lambda t: t.to(parameter.device if t.dim() else t.device, copy=True), state)
-    return dict(moved)
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.dim() and tensor.shape == parameter.shape:
+            return laid_out_like(parameter, tensor.clone())
+        return tensor.to(parameter.device if tensor.dim() else tensor.device, copy=True)
+
+    return dict(map_tensors(move, state))
 
 
 class GradientFreezing(Freezing):
@@ -113,6 +119,10 @@ class GradientFreezing(Freezing):
             return self.report_skipped("a line search moves all weights together")
         if not any(map(is_lazy, self.engine.network.parameters())):
             self._form_groups(self._registration_order())
+
+    def shared_settings(self) -> dict[str, Any]:
+        schedule = {"freeze_type": self._schedule.kind, "freeze_p": self._schedule.full_share}
+        return super().shared_settings() | schedule
 
     def prepare(self, probe: Probe) -> None:
         order = self._order or self._execution_order(probe)

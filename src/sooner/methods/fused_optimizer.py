@@ -14,6 +14,7 @@ from sooner.engine.tunable import Tunable
 from sooner.engine.tuning import Tuner
 from sooner.errors import summarize
 from sooner.graph.trace import Trace
+from sooner.shards import local
 
 _FLAGS: dict[str, dict[str, bool]] = {
     "default": {},
@@ -47,7 +48,12 @@ class FusedOptimizer(Tunable):
     def _offered(self) -> list[str]:
         defaults = self.engine.optimizer.defaults
         # Adafactor has a `fused` entry but no such kernel; its trial fails, and says so.
-        return [name for name in self.choices[1:] if name in defaults]
+        offered = [name for name in self.choices[1:] if name in defaults]
+        is_sgd = isinstance(innermost(self.engine.optimizer), torch.optim.SGD)
+        # Sharded tensors have no fused SGD.
+        return [
+            name for name in offered if not (name == "fused" and is_sgd and self.engine.is_sharded)
+        ]
 
     def decide(self, tuner: Tuner) -> None:
         probe = tuner.probe
@@ -114,7 +120,7 @@ def _can_fuse(parameter: Tensor) -> bool:
 
 
 def _sample_of(parameter: Tensor) -> Tensor:
-    weight = parameter.detach()
+    weight = local(parameter.detach())
     if weight.numel() > _SAMPLE_ELEMENTS:
         weight = weight[: max(1, len(weight) * _SAMPLE_ELEMENTS // weight.numel())]
     return weight.clone()

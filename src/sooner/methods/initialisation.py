@@ -24,6 +24,7 @@ class Initialisation(Elective):
 
     name = "initialisation"
     stage = Stage.INITIALISATION
+    fails_when_sharded = "it changes weights while FSDP holds gathered copies of them"
 
     def set_up(self) -> None:
         self._outcome: tuple[bool, str] | None = None

@@ -19,6 +19,7 @@ from sooner.engine.optimizers import (
 )
 from sooner.errors import ConfigError, ConfigTypeError, real_number
 from sooner.functional import trust_ratio
+from sooner.shards import local_parts, norms
 
 Filter = Callable[[str, Tensor], bool]
 
@@ -134,19 +135,16 @@ class LARS(OptimizerWrapper):
                 weight.grad = weight.grad.to_dense() if decay else weight.grad.coalesce()
         gradients = [w.grad.values() if w.grad.is_sparse else w.grad for w in weights]
         ratios = trust_ratio(
-            _norms(weights),
-            _norms(gradients),
+            norms(weights),
+            norms(gradients),
             coefficient=self.coefficient,
             epsilon=self.epsilon,
             weight_decay=decay,
             clip_at_rate=group["lr"] if self.use_clip else None,
         )
+        gradients = local_parts(gradients)
         if decay:
             torch._foreach_add_(
-                gradients, weights, alpha=-decay if group.get("maximize") else decay
+                gradients, local_parts(weights), alpha=-decay if group.get("maximize") else decay
             )
         torch._foreach_mul_(gradients, ratios.unbind())
-
-
-def _norms(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors))

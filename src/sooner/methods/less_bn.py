@@ -31,6 +31,7 @@ class LessBN(Method):
 
     name = "less_bn"
     stage = Stage.SURGERY
+    fails_when_sharded = "it replaces layers. Apply sooner.compat.LessBN before fully_shard"
 
     def set_up(self) -> None:
         engine, model = self.engine, self.engine.network

@@ -19,6 +19,7 @@ from sooner.errors import ConfigError, real_number
 from sooner.functional.orthogonal import orthogonalization_flops, orthogonalize
 from sooner.graph.roles import Weight, weights_in
 from sooner.graph.trace import Trace
+from sooner.shards import laid_out_like, local, local_parts, whole
 
 # The peak rates for a run of `_USUAL_UPDATES`. Longer runs do best with smaller steps.
 _RATE, _NORMALIZED_RATE = 0.03, 0.066
@@ -30,6 +31,8 @@ _LEAST_SIDE = 2
 # Bounds the temporary memory of one batched orthogonalization.
 _BATCH_ELEMENTS = 2**22
 _MOST_EXTRA_FLOPS = 0.5
+# On a CPU, smaller matrices take about half as long in float32 as in bfloat16.
+_LEAST_BFLOAT16_SIDE = 128
 
 
 class Muon(Elective):
@@ -78,13 +81,18 @@ class Muon(Elective):
         )
         if self.is_automatic and extra > _MOST_EXTRA_FLOPS:
             return f"with so small a batch it would add {extra:.0%} to an update's arithmetic"
-        self._dtype = torch.bfloat16 if has_native_bfloat16(probe.device) else torch.float32
+        self._has_bfloat16 = probe.agree(has_native_bfloat16(probe.device))
+        dtypes = {str(self._dtype_for(*pair)) for pair in self._weights.items()}
         share = sum(p.numel() for p in self._weights) / sum(p.numel() for p in trained)
         self.report_applied(
             f"{len(self._weights)} tensors, {share:.0%} of the trained parameters; "
-            f"orthogonalized in {str(self._dtype).removeprefix('torch.')}"
+            f"orthogonalized in {' and '.join(sorted(dtypes)).replace('torch.', '')}"
         )
         return None
+
+    def _dtype_for(self, parameter: Tensor, weight: Weight) -> torch.dtype:
+        is_small = parameter.is_cpu and min(_matrix_shape(parameter, weight)) < _LEAST_BFLOAT16_SIDE
+        return torch.bfloat16 if self._has_bfloat16 and not is_small else torch.float32
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         if not self.applied:
@@ -122,8 +130,8 @@ class Muon(Elective):
         else:
             size = self._peak_rate(_RATE) * math.sqrt(max(1, rows / columns))
         if group["weight_decay"]:
-            torch._foreach_mul_(batch, 1 - rate_of(group) * group["weight_decay"])
-        torch._foreach_add_(batch, directions.unbind(), alpha=share * size)
+            torch._foreach_mul_(local_parts(batch), 1 - rate_of(group) * group["weight_decay"])
+        torch._foreach_add_(local_parts(batch), _own_parts(batch, directions), alpha=share * size)
 
     def _peak_rate(self, usual: float) -> float:
         if self.rate is not None:
@@ -147,7 +155,9 @@ class Muon(Elective):
             torch._foreach_add_([state["step"] for state in states], 1)
         torch._foreach_mul_(buffers, momentum)
         torch._foreach_add_(buffers, gradients, alpha=portion)
-        return torch.stack(buffers).mul_(momentum).add_(torch.stack(gradients), alpha=portion)
+        ahead = torch._foreach_mul(buffers, momentum)
+        torch._foreach_add_(ahead, gradients, alpha=portion)
+        return torch.stack([whole(tensor) for tensor in ahead])
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Any]:
         state: dict[str, Any] = self._optimizer.state[parameter]
@@ -162,7 +172,7 @@ class Muon(Elective):
         return state
 
     def _orthogonal(self, stacked: Tensor, weight: Weight) -> Tensor:
-        result = stacked.to(self._dtype)
+        result = stacked.to(self._dtype_for(stacked[0], weight))
         if _has_taps(stacked[0]):
             # A kernel is so wide a matrix that its outputs alone would leave its inputs correlated.
             result = _orthogonal_along(result, 1 - weight.output_axis, 1)
@@ -202,6 +212,11 @@ def _orthogonal_along(stacked: Tensor, axis: int, blocks: int) -> Tensor:
     return orthogonalize(matrices).reshape(by_slice.shape).movedim(1, 1 + axis)
 
 
+def _own_parts(batch: list[Tensor], stacked: Tensor) -> list[Tensor]:
+    pairs = zip(batch, stacked.unbind(), strict=True)
+    return [local(laid_out_like(parameter, tensor)) for parameter, tensor in pairs]
+
+
 def _turn(batch: list[Tensor], directions: Tensor, angle: float) -> None:
     """Move each weight by `angle` times its norm, and keep that norm.
 
@@ -216,9 +231,9 @@ def _turn(batch: list[Tensor], directions: Tensor, angle: float) -> None:
         return lengths
 
     tiny = torch.finfo(directions.dtype).tiny
-    weights = torch.stack(batch)
+    weights = torch.stack([whole(weight) for weight in batch])
     radii = norms(weights)
     radii = radii.where(radii > 0, 1)  # a weight that starts at zero must be able to leave it
     weights.addcmul_(directions / norms(directions).clamp_min(tiny), radii, value=angle)
     weights.div_(norms(weights).clamp_min(tiny)).mul_(radii)
-    torch._foreach_copy_(batch, weights.unbind())
+    torch._foreach_copy_(local_parts(batch), _own_parts(batch, weights))

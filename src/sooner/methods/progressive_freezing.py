@@ -42,7 +42,7 @@ class ProgressiveFreezing(Elective):
 
     name = "progressive_freezing"
     stage = Stage.FREEZING
-    freezes = True
+    freezes = saves_traffic = True
     follows_budget = True
 
     def __init__(self, start: float = 0.55, depth: float = 0.75, *, use: Any = True) -> None:

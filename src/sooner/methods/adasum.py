@@ -1,0 +1,173 @@
+"""AdaSum (Maleki et al., arXiv 2006.02924): nodes step apart, then merge their weight changes."""
+
+import itertools
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sooner.engine.buckets import cut_into_buckets, pieces_of
+from sooner.engine.halving import HalvingPlan
+from sooner.engine.optimizers import parameters_of, runs_line_search
+from sooner.engine.protocol import Method, Stage, Update
+from sooner.engine.team import Team, has_workers
+from sooner.errors import ConfigError, warn, whole_number
+
+_BUCKET_BYTES = 1 << 24
+_ALONE = "this is a single process, with no other node to merge with, so O2 runs as O1"
+
+
+class AdaSum(Method):
+    """Averages gradients within each node of `device_number` workers, and merges across nodes.
+
+    By default a node is what the launcher started on one machine.
+    """
+
+    name = "adasum"
+    stage = Stage.WORKERS
+    saves_traffic = True
+    fails_when_sharded = "each node must hold all weights. Use DistributedDataParallel"
+    detail = "waits for the DDP wrapper"
+
+    def __init__(self, device_number: int | None = None) -> None:
+        if device_number is not None:
+            device_number = whole_number("device_number", device_number, minimum=1)
+        self.device_number = device_number
+
+    def set_up(self) -> None:
+        self._team: Team | None = None
+        self._place: list[int] | None = None
+        self._saved_place: list[int] | None = None
+        self._before: dict[Tensor, Tensor] = {}
+        self._moving: list[Tensor] = []
+        self._plans: dict[tuple[int, ...], HalvingPlan] = {}
+        self.detail = AdaSum.detail
+        if runs_line_search(self.engine.optimizer):
+            raise ConfigError(
+                'AdaSum cannot merge the steps of a line search. Use skip=["adasum"].'
+            )
+        if not has_workers() or dist.get_world_size() == 1:
+            self.report_skipped(_ALONE)
+        elif self.device_number and self.engine.workers.attached is None:
+            _require_whole_nodes(dist.get_world_size(), self.device_number)
+
+    def meet_workers(self, team: Team) -> None:
+        if team.size == 1:
+            return self.report_skipped(_ALONE)
+        size = self.device_number or _launched_together(team)
+        _require_whole_nodes(team.size, size)
+        if size == team.size:
+            return self.report_skipped(f"all {size} workers form one node, which is plain DDP")
+        self._team, self._node_size, self._plans = team, size, {}
+        self._place = [team.rank // size, team.size // size]
+        self.engine.exchange.node_size = size
+        self.report_applied(f"merges the changes of {team.size // size} nodes of {size} workers")
+        self._warn_of_foreign_state()
+
+    def gradients_ready(self, update: Update) -> None:
+        if self.applied is None:
+            raise ConfigError(
+                "AdaSum has not seen a DistributedDataParallel wrapper. Wrap the model after "
+                "boost, and hand the wrapper over with run.attach(ddp)."
+            )
+
+    def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        if not self.applied:
+            return
+        frozen = set(self.engine.frozen_parameters())
+        self._moving = [p for p in parameters_of(optimizer) if p.requires_grad and p not in frozen]
+        for parameter in self._moving:
+            if parameter not in self._before:
+                self._before[parameter] = torch.empty_like(_real(parameter))
+        if self._moving:
+            torch._foreach_copy_(
+                [self._before[p] for p in self._moving], [*map(_real, self._moving)]
+            )
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        moving, self._moving = self._moving, []
+        buffers: dict[Any, Tensor] = {}
+        for bucket in cut_into_buckets(moving, most_bytes=_BUCKET_BYTES):
+            self._merge([*map(_real, bucket)], [self._before[p] for p in bucket], buffers)
+
+    def _merge(
+        self, weights: list[Tensor], before: list[Tensor], buffers: dict[Any, Tensor]
+    ) -> None:
+        assert self._team is not None
+        first, sizes = weights[0], tuple(weight.numel() for weight in weights)
+        dtype = torch.promote_types(first.dtype, torch.float32)
+
+        def buffer(role: str, length: int) -> Tensor:
+            key = (role, dtype, first.device)
+            if key not in buffers or len(buffers[key]) < length:
+                buffers.pop(key, None)
+                buffers[key] = first.new_empty(length, dtype=dtype)
+            return buffers[key][:length]
+
+        # A tensor that fills a bucket holds its own change, so that no third copy of it is made.
+        in_place = len(weights) == 1 and first.dtype == dtype and first.is_contiguous()
+        flat = first.view(-1) if in_place else buffer("changes", sum(sizes))
+        changes = pieces_of(flat, weights)
+        for old, new, change in zip(before, weights, changes, strict=True):
+            torch.sub(old.to(dtype), new, out=change)
+        if sizes not in self._plans:
+            self._plans[sizes] = HalvingPlan(
+                self._team.rank, self._team.size, self._node_size, sizes
+            )
+        try:
+            self._plans[sizes].merge(self._team, flat, buffer("spare", len(flat) // 2 + 1))
+        except BaseException:
+            torch._foreach_copy_(weights, before)
+            raise
+        for old, new, change in zip(before, weights, changes, strict=True):
+            torch.sub(old, change, out=new)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"node": self._place}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved_place = state.get("node")
+        self._warn_of_foreign_state()
+
+    def _warn_of_foreign_state(self) -> None:
+        if self._place and self._saved_place and self._place != self._saved_place:
+            warn(
+                "this optimizer state is that of node {} of {}, but this is node {} of {}. ".format(
+                    *self._saved_place, *self._place
+                )
+                + "Under AdaSum each node has its own: to resume exactly, save one for each."
+            )
+
+
+def _real(parameter: Tensor) -> Tensor:
+    weight = parameter.detach()
+    return torch.view_as_real(weight) if weight.is_complex() else weight
+
+
+def _launched_together(team: Team) -> int:
+    places = team.gather((os.environ.get("LOCAL_WORLD_SIZE", ""), socket.gethostname()))
+    sizes: Sequence[int]
+    if all(size.isdigit() for size, _ in places):
+        sizes = [int(size) for size, _ in places]
+    else:
+        sizes = [len(list(run)) for _, run in itertools.groupby(host for _, host in places)]
+    if len(set(sizes)) > 1:
+        raise ConfigError(
+            f"The machines run different numbers of workers ({sorted(set(sizes))}). Set "
+            "device_number to a number that divides them all."
+        )
+    return sizes[0]
+
+
+def _require_whole_nodes(workers: int, device_number: int) -> None:
+    if workers % device_number:
+        raise ConfigError(
+            f"The world size {workers} is no multiple of device_number {device_number}. Set "
+            "device_number to the number of workers on each node."
+        )
