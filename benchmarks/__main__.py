@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import math
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
 SUITES = ("headline", "ablation", "step_time", "quality", "freezing", "overhead")
+SUITES += ("traffic", "merge", "large_batch", "dim_reduce")
+# These read what Linux counts for a process.
+_LINUX_ONLY = ("traffic", "merge")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -47,10 +51,18 @@ def main() -> None:
     )
     headline.add_argument("--fashion", type=Path, default=_FASHION, help="Fashion-MNIST's files")
     arguments = parser.parse_args()
-    suites = arguments.suites or SUITES
+    unfit = () if sys.platform == "linux" else _LINUX_ONLY
+    if asked := set(unfit) & set(arguments.suites):
+        parser.error(f"the suite {asked.pop()!r} runs on Linux only")
+    suites = arguments.suites or [suite for suite in SUITES if suite not in unfit]
+    # With no suite named, one that needs Fashion-MNIST must not stop a quick check.
+    if arguments.quick and not arguments.suites and not arguments.fashion.exists():
+        print(f"Leaving out large_batch, since {arguments.fashion} does not exist.")
+        suites.remove("large_batch")
     tasks = arguments.tasks or (["resnet"] if arguments.quick else list(TASKS))
-    needs_fashion = "headline" in suites and any(
-        getattr(TASKS[name].data, "is_fashion", False) for name in tasks
+    needs_fashion = "large_batch" in suites or (
+        "headline" in suites
+        and any(getattr(TASKS[name].data, "is_fashion", False) for name in tasks)
     )
     if arguments.rate is not None and not 0 < arguments.rate < math.inf:
         parser.error(f"--rate must be above zero, got {arguments.rate}")

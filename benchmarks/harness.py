@@ -59,6 +59,12 @@ def peak_mebibytes(device: str) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
 
 
+def reset_peak() -> float:
+    """On Linux: makes the present resident size the peak, and returns it."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_mebibytes("cpu")
+
+
 def describe_machine(device: str) -> dict[str, Any]:
     on_cpu = device == "cpu"
     return {

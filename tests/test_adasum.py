@@ -89,7 +89,9 @@ def test_halving_equals_the_formula_for_any_number_and_size_of_nodes(seed):
 
     def merge(rank):
         team.local.rank, flat = rank, deltas[rank // node_size].clone()
-        HalvingPlan(rank, workers, node_size, sizes).merge(team, flat, torch.empty(len(flat) // 2 + 1))
+        plan = HalvingPlan(rank, workers, node_size, sizes)
+        plan.reduce(team, flat, torch.empty(len(flat) // (2 * node_size) + 1))
+        plan.spread(team, flat)
         return flat
 
     with ThreadPoolExecutor(workers) as pool:
@@ -114,7 +116,9 @@ class Given(nn.Module):
 
 
 def _train_on_vectors(rank):
-    (case,) = (c for c in VECTORS["training"] if c["world_size"] == torch.distributed.get_world_size())
+    (case,) = (
+        c for c in VECTORS["training"] if c["world_size"] == torch.distributed.get_world_size()
+    )
     model = Given(case["params"])
     optimizer = sgd(model, **{key: case[key] for key in ("lr", "momentum", "weight_decay")})
     wrapper = DistributedDataParallel(model)
@@ -156,7 +160,9 @@ def _three_nodes(rank):
     optimizer.zero_grad()
     DistributedDataParallel(model)(changes).backward()
     optimizer.step()
-    results["changes"] = {name: (-p.detach()).unique().tolist() for name, p in model.named_parameters()}
+    results["changes"] = {
+        name: (-p.detach()).unique().tolist() for name, p in model.named_parameters()
+    }
     results["report"] = run.report()
 
     def boost(wrapped, level="O0", **options):
@@ -167,9 +173,13 @@ def _three_nodes(rank):
         return run
 
     for wrapped in (False, True):
-        results["divide", wrapped] = error_of(boost, wrapped, config=manual(adasum={"device_number": 2}))
+        results["divide", wrapped] = error_of(
+            boost, wrapped, config=manual(adasum={"device_number": 2})
+        )
         results["windows", wrapped] = error_of(boost, wrapped, config=accumulating(2 + rank // 2))
-        results["methods", wrapped] = error_of(boost, wrapped, config=accumulating(2) if rank else {})
+        results["methods", wrapped] = error_of(
+            boost, wrapped, config=accumulating(2) if rank else {}
+        )
     results["typo"] = error_of(boost, True, "o1" if rank == 1 else "O0")
     del os.environ["LOCAL_WORLD_SIZE"]
     with pytest.warns(SoonerWarning, match="all 3 workers form one node"):
@@ -204,7 +214,10 @@ def _everything(adasum_on, seed=0):
     torch.manual_seed(0)
     model = small_resnet()
     optimizer = sooner.LARS(sgd(model, weight_decay=0.01), coefficient=0.1)
-    config = manual(grad_freeze={"param_groups": 4, "freeze_p": 0.3}, grad_accumulation={"grad_accumulation_step": 2})
+    config = manual(
+        grad_freeze={"param_groups": 4, "freeze_p": 0.3},
+        grad_accumulation={"grad_accumulation_step": 2},
+    )
     config["common"] = {"device_number": 2}
     run = sooner.boost(model, optimizer, "O2" if adasum_on else "O1", config=config, seed=seed)
     for module in model.modules():

@@ -8,7 +8,15 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from contract import RECIPES, REPEATABLE, TESTED_APART, Loop, batch, make_optimizer, use_cheap_compiler
+from contract import (
+    RECIPES,
+    REPEATABLE,
+    TESTED_APART,
+    Loop,
+    batch,
+    make_optimizer,
+    use_cheap_compiler,
+)
 from networks import Hybrid
 from support import assert_same, in_processes, on_two_ranks, weights_of
 from torch import nn

@@ -120,7 +120,9 @@ def _on_workers(folder, rank):
         "errors": [
             error_of(boost, weight_load_dir=folder / "good", n_components=3),
             error_of(boost, weight_load_dir=folder / "good", n_components=6),
-            error_of(boost, weight_load_dir=folder / ("odd" if rank == 2 else "good"), n_components=3),
+            error_of(
+                boost, weight_load_dir=folder / ("odd" if rank == 2 else "good"), n_components=3
+            ),
         ],
     }
 
@@ -228,17 +230,26 @@ def test_snapshots_as_people_save_them(tmp_path):
     flat = [parameters_to_vector(model.parameters()).detach() for model in models]
     states = [model.state_dict() for model in models]
     torch.save(states[0], tmp_path / "0.pth")
-    torch.save({"epoch": 1, "model": states[1], "optimizer": sgd(models[1]).state_dict()}, tmp_path / "1.ckpt")
+    torch.save(
+        {"epoch": 1, "model": states[1], "optimizer": sgd(models[1]).state_dict()},
+        tmp_path / "1.ckpt",
+    )
     torch.save({f"module._orig_mod.{k}": v for k, v in states[2].items()}, tmp_path / "2.PT")
     torch.save(flat[3], tmp_path / "3.pt")
     np.save(tmp_path / "4.npy", flat[4].double().numpy())
     save_file(states[5], tmp_path / "5.safetensors")
     (tmp_path / ".DS_Store").write_text("")
-    options = {"weight_load_dir": tmp_path, "pca_mat_path": tmp_path / "basis.npy", "n_components": 5}
+    options = {
+        "weight_load_dir": tmp_path,
+        "pca_mat_path": tmp_path / "basis.npy",
+        "n_components": 5,
+    }
     boost = compat.AutoBoost("O1", manual(dim_reduce=options))
     boost.network_auto_process_train(models[0], sgd(models[0]))
     assert boost.run.applied == ["dim_reduce"]
-    assert_same_rows_up_to_sign(torch.tensor(np.load(tmp_path / "basis.npy")), pca_basis(torch.stack(flat), 5))
+    assert_same_rows_up_to_sign(
+        torch.tensor(np.load(tmp_path / "basis.npy")), pca_basis(torch.stack(flat), 5)
+    )
 
 
 @pytest.mark.parametrize(
@@ -246,7 +257,10 @@ def test_snapshots_as_people_save_them(tmp_path):
     [
         (lambda path: path.write_bytes(b"cut off"), "cannot be read"),
         (lambda path: torch.save(mlp(), path), "cannot be read"),
-        (lambda path: torch.save(nn.Sequential(nn.Linear(3, 5)).state_dict(), path), r"shape \(5, 3\) for '0.weight'"),
+        (
+            lambda path: torch.save(nn.Sequential(nn.Linear(3, 5)).state_dict(), path),
+            r"shape \(5, 3\) for '0.weight'",
+        ),
         (lambda path: torch.save([1], path), "nothing for '0.weight'"),
         (lambda path: torch.save(torch.full((26,), torch.nan), path), "NaN"),
         (lambda path: shutil.copy(path.with_name("0.pt"), path), "differ in only 1 directions"),
@@ -258,7 +272,9 @@ def test_a_bad_snapshot_is_named(tmp_path, write, message):
     write(tmp_path / "last.pt")
     model = mlp()
     with pytest.raises(ValueError, match=message):
-        sooner.boost(model, sgd(model), methods=[m.DimReduce(n_components=2, weight_load_dir=tmp_path)])
+        sooner.boost(
+            model, sgd(model), methods=[m.DimReduce(n_components=2, weight_load_dir=tmp_path)]
+        )
     assert not list(tmp_path.rglob("*.npy*.partial"))
 
 
@@ -269,14 +285,20 @@ def test_a_bad_basis_and_a_slow_builder(tmp_path):
         method = m.DimReduce(n_components=2, pca_mat_path=path, **options)
         return sooner.boost(model, sgd(model), methods=[method])
 
-    for matrix, message in ((np.eye(2, 25), r"shape \(2, 25\)"), (np.ones((2, 26)), "not orthonormal")):
+    for matrix, message in (
+        (np.eye(2, 25), r"shape \(2, 25\)"),
+        (np.ones((2, 26)), "not orthonormal"),
+    ):
         np.save(path, matrix)
         with pytest.raises(ConfigError, match=message):
             boost()
     path.unlink()
     for index in range(3):
         torch.save(mlp().state_dict(), tmp_path / f"{index}.pt")
-    with filelock.FileLock(tmp_path / ".basis.npy.lock"), pytest.raises(TimeoutError, match="in 1 s"):
+    with (
+        filelock.FileLock(tmp_path / ".basis.npy.lock"),
+        pytest.raises(TimeoutError, match="in 1 s"),
+    ):
         boost(weight_load_dir=tmp_path, timeout=1)
     (tmp_path / "notes.txt").write_text("")
     with pytest.warns(SoonerWarning, match="notes.txt"):

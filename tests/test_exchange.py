@@ -40,7 +40,9 @@ def _measure_traffic(rank):
             dist.barrier()
             moved = [not p.equal(before[name]) for name, p in model.named_parameters()]
             sizes = [p.numel() for p in model.parameters()]
-            share = sum(size * is_moved for size, is_moved in zip(sizes, moved, strict=True)) / sum(sizes)
+            share = sum(size * is_moved for size, is_moved in zip(sizes, moved, strict=True)) / sum(
+                sizes
+            )
             seen.append((share, _bytes_written() - start))
         return seen
 
@@ -88,13 +90,18 @@ def _awkward_loss(network, index, rank):
 
 def _odd_loops(rank):
     results = {}
-    for name, config in (("split", {"common": {"gradient_split_groups": [2, 6]}}), ("window", accumulating(4))):
+    for name, config in (
+        ("split", {"common": {"gradient_split_groups": [2, 6]}}),
+        ("window", accumulating(4)),
+    ):
         torch.manual_seed(0)
         model = Awkward()
         optimizer, wrapper = sgd(model, weight_decay=0.1), DistributedDataParallel(model)
         run = sooner.boost(wrapper, optimizer, "O0", config=config)
         real, sizes = dist.all_reduce, []
-        dist.all_reduce = lambda t, real=real, sizes=sizes, **o: sizes.append(len(t)) or real(t, **o)
+        dist.all_reduce = lambda t, real=real, sizes=sizes, **o: (
+            sizes.append(len(t)) or real(t, **o)
+        )
         for index in range(3):
             if rank == 0:  # a look at the bare model, on one rank
                 model(_inputs(0, 0), 0)["output"].sum().backward()

@@ -80,7 +80,9 @@ def test_trained_weights_are_never_initialised_again(said, example):
 def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rate, factor):
     model = small_resnet()
     optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-20)
-    run = sooner.boost(model, optimizer, "fast", config=pinned(), total_steps=9, pretrained=True, skip=["schedule"])
+    run = sooner.boost(
+        model, optimizer, "fast", config=pinned(), total_steps=9, pretrained=True, skip=["schedule"]
+    )
     history = [weights_of(model)]
     for _ in range(5):
         step(model, optimizer, IMAGES)

@@ -20,11 +20,20 @@ from sooner import methods as m
 from sooner import shards
 
 _TOGETHER = {
-    **manual(grad_freeze={"param_groups": 4, "freeze_p": 0.3}, grad_accumulation={"grad_accumulation_step": 2}),
+    **manual(
+        grad_freeze={"param_groups": 4, "freeze_p": 0.3},
+        grad_accumulation={"grad_accumulation_step": 2},
+    ),
     **pinned(channels_last=True, attention="matmul", fused_optimizer="foreach"),
     "centralization": {},
 }
-_NAMES = ("centralization", "grad_freeze", "grad_freeze, per depth", "grad_accumulation", "clip_norm")
+_NAMES = (
+    "centralization",
+    "grad_freeze",
+    "grad_freeze, per depth",
+    "grad_accumulation",
+    "clip_norm",
+)
 _NAMES += ("muon", "muon, in AdamW", "resizing", "progressive_freezing", "norm_tuning", "LARS")
 CASES = {
     **{name: RECIPES[name] for name in (*_NAMES, "fused_optimizer")},
@@ -88,7 +97,9 @@ def _on_three_ranks(folder, rank):
     for case in RESUMED:
         model, optimizer = boosted(case, sharded(), seed=99)
         dcp.load(state := _state(model, optimizer), checkpoint_id=folder / case)
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
         results[case, "resumed"] = train(model, optimizer, range(5, 8), rank, 3)
 
     mixed = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
@@ -167,7 +178,12 @@ def _on_a_mesh(rank):
         return Shard(1) if parameter.dim() > 1 and parameter.shape[1] % 2 == 0 else None
 
     return {
-        case: train(*boosted(case, sharded(mesh=mesh, shard_placement_fn=by_columns), rank), range(8), rank, 4)
+        case: train(
+            *boosted(case, sharded(mesh=mesh, shard_placement_fn=by_columns), rank),
+            range(8),
+            rank,
+            4,
+        )
         for case in ("together", "muon")
     }
 

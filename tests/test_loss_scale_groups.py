@@ -36,7 +36,9 @@ def test_reference_scales():
         optimizer.step()
         optimizer.zero_grad()
         assert method.scales == pytest.approx(expected["scales_after"], rel=1e-7)
-        assert run.updated == expected["update_applied"] != model[0].weight.equal(before["0.weight"])
+        assert (
+            run.updated == expected["update_applied"] != model[0].weight.equal(before["0.weight"])
+        )
 
 
 @pytest.mark.parametrize("make", [Hybrid, lambda: Checkpointed(reentrant=False)])
@@ -81,7 +83,9 @@ def test_groups_keep_float16_gradients_that_no_single_scale_can():
         with torch.autocast("cpu", torch.float16):
             output = network(x)
         output.square().mean().backward()
-        errors = [(g - true[name]).norm() / true[name].norm() for name, g in gradients(network).items()]
+        errors = [
+            (g - true[name]).norm() / true[name].norm() for name, g in gradients(network).items()
+        ]
         return torch.stack(errors).nan_to_num(1.0).max()
 
     assert all(worst_error(1, 2.0**power) > 0.05 for power in range(0, 40, 2))

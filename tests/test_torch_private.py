@@ -33,7 +33,9 @@ def test_a_replaced_reduction_leaves_ddp_idle(monkeypatch):
         wrapper, reduced = nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), []
         assert private.own_reduction_of(wrapper) is None
         assert "_post_forward" not in vars(wrapper)
-        wrapper.register_comm_hook(None, lambda _, bucket: reduced.append(1) or noop_hook(None, bucket))
+        wrapper.register_comm_hook(
+            None, lambda _, bucket: reduced.append(1) or noop_hook(None, bucket)
+        )
         assert "communication hook" in private.own_reduction_of(wrapper)
         undo = private.replace_reduction(wrapper, lambda output: True)
         wrapper(torch.ones(2)).sum().backward()

@@ -82,13 +82,21 @@ class HalvingPlan:
             self.rounds.append(this_round)
             blocks = merged + blocks[2 * len(pairs) :]
 
-    def merge(self, team: Team, flat: Tensor, spare: Tensor) -> None:
-        """Turns `flat` from this node's changes into all nodes' merged ones.
+    @property
+    def last_held(self) -> range:
+        return self.rounds[-1].held
 
-        `spare` has room for half of it.
+    def reduce(self, team: Team, flat: Tensor, spare: Tensor) -> Tensor:
+        """From this node's changes in `flat`, to all nodes' merged ones in its part `last_held`.
+
+        `spare` has room for half of this worker's share of its node's vector.
         """
         for this_round in self.rounds:
             self._halve(team, flat, spare, this_round)
+        return _part(flat, self.last_held)
+
+    def spread(self, team: Team, flat: Tensor) -> None:
+        """Fills every worker's `flat` from the parts that the others hold last."""
         for this_round in reversed(self.rounds):
             sources = (*this_round.from_own_block, *this_round.from_other_block)
             team.transfer(

@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 # On a CPU, pieces of this size stay in the cache between their conversion and their products.
-_CPU_PIECE, _DEVICE_PIECE = 1 << 15, 1 << 22
+_CPU_PIECE, _DEVICE_PIECE = 1 << 16, 1 << 22
 
 
 def products(a: Tensor, b: Tensor) -> Tensor:
     """‖a‖², ‖b‖² and a·b of two flat tensors, in double precision."""
     size = _CPU_PIECE if a.is_cpu else _DEVICE_PIECE
+    x, y = a.new_empty((2, min(size, len(a))), dtype=torch.float64)
     sums = []
     for a_piece, b_piece in zip(a.split(size), b.split(size), strict=True):
-        x, y = a_piece.double(), b_piece.double()
+        if len(a_piece) < len(x):
+            x, y = x[: len(a_piece)], y[: len(a_piece)]
+        x.copy_(a_piece)
+        y.copy_(b_piece)
         sums += [x.dot(x), y.dot(y), x.dot(y)]
     return torch.stack(sums).view(-1, 3).sum(0)
 
@@ -44,6 +48,6 @@ def adasum(deltas: Sequence[Tensor]) -> Tensor:
 
 
 def _merge(a: Tensor, b: Tensor) -> Tensor:
-    of_a, of_b = coefficients(products(a.flatten(), b.flatten()))
+    of_a, of_b = coefficients(products(a.detach().flatten(), b.detach().flatten()))
     dtype = a.dtype if a.is_floating_point() else torch.get_default_dtype()
     return (of_a * a.double() + of_b * b.double()).to(dtype)

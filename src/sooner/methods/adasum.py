@@ -18,7 +18,8 @@ from sooner.engine.protocol import Method, Stage, Update
 from sooner.engine.team import Team, has_workers
 from sooner.errors import ConfigError, warn, whole_number
 
-_BUCKET_BYTES = 1 << 24
+# Large, since every bucket makes the workers wait for each other three times a level.
+_BUCKET_BYTES = 1 << 28
 _ALONE = "this is a single process, with no other node to merge with, so O2 runs as O1"
 
 
@@ -43,8 +44,9 @@ class AdaSum(Method):
         self._team: Team | None = None
         self._place: list[int] | None = None
         self._saved_place: list[int] | None = None
-        self._before: dict[Tensor, Tensor] = {}
-        self._moving: list[Tensor] = []
+        # During an update: runs of weights, each with a flat copy of their old values.
+        self._buckets: list[tuple[list[Tensor], Tensor]] = []
+        self._buffers: dict[Any, Tensor] = {}
         self._plans: dict[tuple[int, ...], HalvingPlan] = {}
         self.detail = AdaSum.detail
         if runs_line_search(self.engine.optimizer):
@@ -80,53 +82,38 @@ class AdaSum(Method):
         if not self.applied:
             return
         frozen = set(self.engine.frozen_parameters())
-        self._moving = [p for p in parameters_of(optimizer) if p.requires_grad and p not in frozen]
-        for parameter in self._moving:
-            if parameter not in self._before:
-                self._before[parameter] = torch.empty_like(_real(parameter))
-        if self._moving:
-            torch._foreach_copy_(
-                [self._before[p] for p in self._moving], [*map(_real, self._moving)]
-            )
+        trained = [_real(p) for p in parameters_of(optimizer) if p.requires_grad and p not in frozen]
+        self._buckets = []
+        for index, weights in enumerate(cut_into_buckets(trained, most_bytes=_BUCKET_BYTES)):
+            flat = self._buffer(index, weights[0], sum(weight.numel() for weight in weights))
+            torch._foreach_copy_(pieces_of(flat, weights), weights)
+            self._buckets.append((weights, flat))
 
-    @torch.no_grad()
+    def _buffer(self, role: int | str, like: Tensor, length: int) -> Tensor:
+        """Kept from one update to the next, since fresh memory costs more than the arithmetic."""
+        key = (role, like.dtype, like.device)
+        if key not in self._buffers or len(self._buffers[key]) < length:
+            self._buffers.pop(key, None)
+            self._buffers[key] = like.new_empty(length)
+        return self._buffers[key][:length]
+
     def after_update(self) -> None:
-        moving, self._moving = self._moving, []
-        buffers: dict[Any, Tensor] = {}
-        for bucket in cut_into_buckets(moving, most_bytes=_BUCKET_BYTES):
-            self._merge([*map(_real, bucket)], [self._before[p] for p in bucket], buffers)
-
-    def _merge(
-        self, weights: list[Tensor], before: list[Tensor], buffers: dict[Any, Tensor]
-    ) -> None:
-        assert self._team is not None
-        first, sizes = weights[0], tuple(weight.numel() for weight in weights)
-        dtype = torch.promote_types(first.dtype, torch.float32)
-
-        def buffer(role: str, length: int) -> Tensor:
-            key = (role, dtype, first.device)
-            if key not in buffers or len(buffers[key]) < length:
-                buffers.pop(key, None)
-                buffers[key] = first.new_empty(length, dtype=dtype)
-            return buffers[key][:length]
-
-        # A tensor that fills a bucket holds its own change, so that no third copy of it is made.
-        in_place = len(weights) == 1 and first.dtype == dtype and first.is_contiguous()
-        flat = first.view(-1) if in_place else buffer("changes", sum(sizes))
-        changes = pieces_of(flat, weights)
-        for old, new, change in zip(before, weights, changes, strict=True):
-            torch.sub(old.to(dtype), new, out=change)
-        if sizes not in self._plans:
-            self._plans[sizes] = HalvingPlan(
-                self._team.rank, self._team.size, self._node_size, sizes
-            )
-        try:
-            self._plans[sizes].merge(self._team, flat, buffer("spare", len(flat) // 2 + 1))
-        except BaseException:
-            torch._foreach_copy_(weights, before)
-            raise
-        for old, new, change in zip(before, weights, changes, strict=True):
-            torch.sub(old, change, out=new)
+        buckets, self._buckets = self._buckets, []
+        for weights, flat in buckets:
+            team, sizes = self._team, tuple(weight.numel() for weight in weights)
+            assert team is not None
+            if sizes not in self._plans:
+                self._plans[sizes] = HalvingPlan(team.rank, team.size, self._node_size, sizes)
+            plan, pieces = self._plans[sizes], pieces_of(flat, weights)
+            old = self._buffer("old", flat, len(plan.last_held))
+            old.copy_(flat[plan.last_held.start : plan.last_held.stop])
+            torch._foreach_sub_(pieces, weights)
+            spare = self._buffer("spare", flat, len(flat) // (2 * self._node_size) + 1)
+            merged = plan.reduce(team, flat, spare)
+            # Each new weight is computed by one worker, so all get the same bits.
+            torch.sub(old, merged, out=merged)
+            plan.spread(team, flat)
+            torch._foreach_copy_(weights, pieces)
 
     def state_dict(self) -> dict[str, Any]:
         return {"node": self._place}
