@@ -11,6 +11,7 @@ from benchmarks.whole_runs import best_rate, shortest_length, spread, train
 
 CONTROL = "equal time"
 _TORCH_MUON_RATE = 0.02
+_QUICK_ATTENTION = {"attention": {"use": "matmul"}, "allocator": {"use": True}}
 # No shorter run can repay a compilation.
 _LEAST_SECONDS_TO_COMPILE = 120
 
@@ -51,9 +52,9 @@ class _Row:
 
     def _merit(self, label: str, arm: Arm, steps: int, rate: float) -> float:
         key = f"headline/{self.name}/search/{label}, {steps} steps, rate {arm.rival_rate or rate:g}"
-        if arm.boost is None and not self.task.takes_images:
+        if arm.boost is None and self.options.device == "cpu" and not self.task.takes_images:
             # A search is not timed, so it may use a quicker kernel for the same arithmetic.
-            arm = dataclasses.replace(arm, boost={"level": "safe"})
+            arm = dataclasses.replace(arm, boost={"level": "O0", "config": _QUICK_ATTENTION})
         runs = self.results.measure(
             key, train, self.name, {label: (arm, steps)}, self.options, rate, 0, "validation"
         )

@@ -58,7 +58,12 @@ def _measure(node_size: int, quick: bool) -> dict[str, float]:
     copies = (peak_mebibytes("cpu") - resident) * 2**20 / flat.nbytes
     rounds = [(*merge(), _timed(lambda: dist.all_reduce(flat))) for _ in range(_ROUNDS)]
     keeping, merging, reducing = map(statistics.median, zip(*rounds, strict=True))
-    return {"keeping_seconds": keeping, "merge_seconds": merging, "all_reduce_seconds": reducing, "extra_copies": copies}
+    return {
+        "keeping_seconds": keeping,
+        "merge_seconds": merging,
+        "all_reduce_seconds": reducing,
+        "extra_copies": copies,
+    }
 
 
 def run(results: Results, options: Options) -> str:
@@ -72,5 +77,13 @@ def run(results: Results, options: Options) -> str:
         times = (f"{merging * 1e3:.0f}", f"{reducing * 1e3:.0f}")
         rows.append([label, *times, *(f"{ratio:.2f}" for ratio in ratios)])
     return table(
-        ["Layout", "Merge (ms)", "All-reduce (ms)", "Ratio", "With the copy before the step", "Extra copies of the weights"], rows
+        [
+            "Layout",
+            "Merge (ms)",
+            "All-reduce (ms)",
+            "Ratio",
+            "With the copy before the step",
+            "Extra copies of the weights",
+        ],
+        rows,
     )

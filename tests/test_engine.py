@@ -15,7 +15,6 @@ from contract import batch
 from networks import Hybrid, mlp6, small_resnet
 from support import accumulating, assert_same, manual, on_two_ranks, pinned, sgd, weights_of
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import sooner

@@ -21,7 +21,7 @@ _OTHERS: tuple[type[m.Method], ...] = (
     *(m.DimReduce, m.Snapshots, m.LossScaleGroups, m.ClipNorm, m.Averaging),
 )
 METHOD_NAMES = tuple(kind.name for kind in _OTHERS + ELECTIVES + TUNABLES)
-_OVERRIDDEN_BY_DIM_REDUCE = (
+_OVERRIDDEN_BY_DIM_REDUCE: tuple[type[m.Method], ...] = (
     *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.AdaSum, m.FusedOptimizer),
     *ELECTIVES,
 )

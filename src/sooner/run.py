@@ -124,7 +124,7 @@ class Run:
             ]
         if engine.exchange.obstacle:
             advice.append(
-                f"DDP sends all gradients after every backward pass, since {engine.exchange.obstacle}."
+                f"DDP sends all gradients on every pass, since {engine.exchange.obstacle}."
             )
         if states := [state for method in engine.methods if (state := method.unfinished())]:
             advice.append(

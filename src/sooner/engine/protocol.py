@@ -127,7 +127,7 @@ class Method:
         """In reverse order, so that methods nest."""
 
     def gradients_ready(self, update: Update) -> None:
-        """Gradients are unscaled, and frozen ones are gone. After accumulation, they are averaged."""
+        """Gradients are unscaled, less the frozen ones, and after accumulation also averaged."""
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         """The innermost optimizer is about to act. A wrapper such as LARS has had its turn."""

@@ -29,7 +29,7 @@ def subgroup(parent: Any, global_ranks: Sequence[int]) -> Any:
         return parent
     made = _subgroups.setdefault(parent, {})
     if ranks not in made:
-        backend = dist.get_backend(parent)
+        backend: Any = dist.get_backend(parent)
         backend = None if backend == dist.Backend.UNDEFINED else backend
         made[ranks] = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
     return made[ranks]

@@ -50,4 +50,5 @@ def adasum(deltas: Sequence[Tensor]) -> Tensor:
 def _merge(a: Tensor, b: Tensor) -> Tensor:
     of_a, of_b = coefficients(products(a.detach().flatten(), b.detach().flatten()))
     dtype = a.dtype if a.is_floating_point() else torch.get_default_dtype()
-    return (of_a * a.double() + of_b * b.double()).to(dtype)
+    merged: Tensor = of_a * a.double() + of_b * b.double()
+    return merged.to(dtype)

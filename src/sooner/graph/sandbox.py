@@ -149,8 +149,8 @@ class RandomState:
             (random.setstate, random.getstate()),
             (np.random.set_state, np.random.get_state()),
         ]
-        own = (value for module in model.modules() for value in vars(module).values())
-        for value in (*self.torch_generators, *own):
+        own: list[Any] = [value for module in model.modules() for value in vars(module).values()]
+        for value in [*own, *self.torch_generators]:
             kind = type(value)
             if kind is torch.Generator or kind is np.random.RandomState:
                 self._states.append((value.set_state, value.get_state()))

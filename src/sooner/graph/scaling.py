@@ -45,7 +45,7 @@ class ScaledPass:
         self, groups: Mapping[Tensor, int], scales: Sequence[float], inputs: Iterable[Tensor]
     ) -> None:
         self._groups, self._scales = groups, list(scales)
-        self._outside = {tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None}
+        self._outside: set[Any] = {tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None}
         # The groups whose nodes use each parameter. A tied weight has several.
         self.users: dict[Tensor, set[int]] = defaultdict(set)
 
@@ -65,7 +65,7 @@ class ScaledPass:
         return node in self._outside or hasattr(node, "variable") or _KEY in node.metadata
 
     def _facts(self, node: Any) -> tuple[int, float, Tensor | None]:
-        """Its group or −1, the scale of its gradient, and the parameter that it is made from alone."""
+        """Its group or −1, its gradient's scale, and the parameter that is its only source."""
         if node in self._outside:
             return -1, 1.0, None
         if hasattr(node, "variable"):

@@ -82,7 +82,9 @@ class AdaSum(Method):
         if not self.applied:
             return
         frozen = set(self.engine.frozen_parameters())
-        trained = [_real(p) for p in parameters_of(optimizer) if p.requires_grad and p not in frozen]
+        trained = [
+            _real(p) for p in parameters_of(optimizer) if p.requires_grad and p not in frozen
+        ]
         self._buckets = []
         for index, weights in enumerate(cut_into_buckets(trained, most_bytes=_BUCKET_BYTES)):
             flat = self._buffer(index, weights[0], sum(weight.numel() for weight in weights))

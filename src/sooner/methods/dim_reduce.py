@@ -71,8 +71,8 @@ class DimReduce(Method):
 
     def _report(self) -> None:
         self.report_applied(
-            f"replaces the optimizer, in {len(self._basis)} of {self._basis.shape[1]:,} dimensions; "
-            f"the line search has accepted {self._accepted} steps"
+            f"replaces the optimizer, in {len(self._basis)} of {self._basis.shape[1]:,} dimensions"
+            f"; the line search has accepted {self._accepted} steps"
         )
 
     def shared_settings(self) -> dict[str, Any]:

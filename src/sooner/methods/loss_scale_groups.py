@@ -48,8 +48,8 @@ class LossScaleGroups(Method):
             self._initial = self.initial_scale
         else:
             raise ConfigError(
-                f"loss_scale_group has {count} groups and {len(self.initial_scale)} initial scales. "
-                "Give one scale, or one for each group."
+                f"loss_scale_group has {count} groups and {len(self.initial_scale)} initial "
+                "scales. Give one scale, or one for each group."
             )
 
     def set_up(self) -> None:
@@ -69,7 +69,7 @@ class LossScaleGroups(Method):
     def prepare(self, probe: Probe) -> None:
         if probe.trace is not None and probe.trace.reentrant:
             raise ConfigError(
-                "loss_scale_group cannot reach into a reentrant checkpoint. Set use_reentrant=False."
+                "loss_scale_group cannot see into reentrant checkpoints. Set use_reentrant=False."
             )
         named = dict(probe.model.named_parameters())
         names = {parameter: name for name, parameter in named.items()}
@@ -94,8 +94,8 @@ class LossScaleGroups(Method):
             own = [positions[p] for p in self.engine.network.get_submodule(name).parameters()]
             if not (later := [position for position in own if position > starts[-1]]):
                 raise ConfigError(
-                    f"loss_scale_group's {name!r} has no parameter that runs after the group before "
-                    "it begins. Name modules with parameters, in forward order."
+                    f"loss_scale_group's {name!r} has no parameter that runs after the group "
+                    "before it begins. Name modules with parameters, in forward order."
                 )
             starts.append(min(later))
         return starts[1:]

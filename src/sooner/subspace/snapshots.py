@@ -52,8 +52,8 @@ def open_snapshot(path: Path, shapes: Shapes) -> list[Tensor]:
     length = sum(map(math.prod, shapes.values()))
     if content.numel() != length:
         raise ConfigError(
-            f"The snapshot {str(path)!r} has the shape {tuple(content.shape)}, but the model trains "
-            f"{length} numbers. Keep only this model's snapshots in the folder."
+            f"The snapshot {str(path)!r} has the shape {tuple(content.shape)}, but the model "
+            f"trains {length} numbers. Keep only this model's snapshots in the folder."
         )
     return [content.reshape(-1)]
 
