@@ -125,7 +125,7 @@ _TOKENS = Text(64, 96, _LANGUAGE_MODEL)
 TASKS = {
     "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65, "Composer"),
     "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.65),
-    "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.4, "torch Muon"),
+    "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.9),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
