@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test chaos benchmark
 
 demo: .venv/demo.ready
 	$(BIN)/sooner demo $(ARGS)
@@ -13,12 +13,22 @@ test: .venv/dev.ready
 	$(BIN)/mypy
 	$(BIN)/pytest $(ARGS)
 
-benchmark: .venv/dev.ready
+chaos: .venv/dev.ready
+	$(BIN)/pytest -m chaos $(ARGS)
+
+benchmark: .venv/rivals.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 .venv/demo.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[demo]"
+	touch $@
+
+# The benchmarks' rivals. Composer's own pins would replace torch.
+.venv/rivals.ready: .venv/dev.ready
+	$(BIN)/pip install --quiet --no-deps mosaicml==0.32.1 torch_optimizer pytorch-ranger
+	$(BIN)/pip install --quiet $(TORCH) coolname tabulate py-cpuinfo importlib-metadata requests psutil \
+		torchmetrics torchft==0.2.0
 	touch $@
 
 # Without their dependencies, so that they cannot replace the pinned build of torch.

@@ -17,9 +17,9 @@ from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
 SUITES = ("headline", "ablation", "step_time", "quality", "freezing", "overhead")
-SUITES += ("traffic", "merge", "large_batch", "dim_reduce")
-# These read what Linux counts for a process.
-_LINUX_ONLY = ("traffic", "merge")
+SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "commit")
+# These read what Linux counts for a process, or fork.
+_LINUX_ONLY = ("traffic", "merge", "failures", "commit")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -49,6 +49,7 @@ def main() -> None:
     headline.add_argument(
         "--steps", type=_length, nargs="+", default=(), help="lengths known already, as fast=700"
     )
+    headline.add_argument("--no-rival", action="store_true", help="without Composer, torch's Muon")
     headline.add_argument("--fashion", type=Path, default=_FASHION, help="Fashion-MNIST's files")
     arguments = parser.parse_args()
     unfit = () if sys.platform == "linux" else _LINUX_ONLY
@@ -96,6 +97,7 @@ def main() -> None:
             tuple(tasks),
             tuple(arguments.steps),
             Path(folder) / "fashion.pt",
+            not arguments.no_rival,
         )
         if fashion is not None:
             save_images(fashion, options.fashion)

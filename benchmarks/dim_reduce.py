@@ -18,7 +18,7 @@ from sooner.demo.resnet import ResNet
 from sooner.methods import DimReduce, Snapshots
 from sooner.subspace.basis import find_basis
 
-_FIRST_STEPS, _SECOND_STEPS, _WARM_UP_STEPS, _SNAPSHOTS = 600, 100, 50, 40
+_FIRST_STEPS, _SECOND_STEPS, _WARM_UP_STEPS, _SNAPSHOTS = 480, 80, 50, 40
 
 
 def _two_endings(options: Options, native_bfloat16: bool) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Options:
     tasks: tuple[str, ...] = ()
     lengths: tuple[tuple[str, int], ...] = ()
     fashion: Path | None = None
+    has_rival: bool = True
 
 
 def new_process() -> ProcessPoolExecutor:

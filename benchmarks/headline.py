@@ -91,7 +91,7 @@ class _Row:
     def measure(self) -> None:
         arms = {"tuned": (self.tuned, self.steps)}
         arms["fast"] = self._contender("fast", None, self.task.share)
-        if self.task.rival:
+        if self.task.rival and self.options.has_rival:
             arms[self.task.rival] = self._rival(self.task.rival)
         seeds = self.options.seeds[: 1 if self.task.is_held_out else None]
         with_plain = "plain" in self.options.arms and not self.task.is_held_out

@@ -13,7 +13,14 @@ import torch.distributed as dist
 from sooner.levels import TUNABLES
 from sooner.shards import whole
 
-_SLOW_IMPORTS = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "sooner.methods"]
+SLOW_IMPORTS = [
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "pytest",
+    "sooner.methods",
+    "sooner.ft",
+]
 
 
 def vectors(name):
@@ -86,7 +93,7 @@ def on_ranks(function, count, folder):
     """`function(rank)` on gloo workers, over loopback. Returns their results."""
     # Forked from a server that has imported torch once, and has run nothing.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_SLOW_IMPORTS)
+    context.set_forkserver_preload(SLOW_IMPORTS)
     with ProcessPoolExecutor(count, context, max_tasks_per_child=1) as pool:
         futures = [pool.submit(_worker, function, rank, count, folder) for rank in range(count)]
         for future in as_completed(futures, timeout=600):

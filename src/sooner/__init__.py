@@ -12,7 +12,7 @@ __all__ = ["LARS", "Run", "boost"]
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {"boost": "sooner._boost", "LARS": "sooner.methods.lars", "Run": "sooner.run"}
-_SUBMODULES = ("compat", "errors", "functional", "methods")
+_SUBMODULES = ("compat", "errors", "ft", "functional", "methods")
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -66,6 +67,48 @@ def after_backward(callback: Callable[[], None]) -> None:
 def fsdp_compute_dtype(module: Any) -> torch.dtype | None:
     dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
     return dtype
+
+
+def _fsdp_mesh_infos(modules: list[Any]) -> list[Any]:
+    groups = [group for m in modules for group in m._get_fsdp_state()._fsdp_param_groups]
+    infos = (info for g in groups for info in (g.mesh_info, g.post_forward_mesh_info))
+    return [info for info in infos if info is not None]
+
+
+def release_fsdp_groups(modules: list[Any]) -> None:
+    """Abandons the present pass, and drops FSDP2's references to its process groups."""
+    for module in modules:
+        state = module._get_fsdp_state()
+        if state._is_root:
+            module.reset_iter_state()
+        # Gradients that were not reduced yet would be added to the next pass's.
+        for parameter in (p for group in state._fsdp_param_groups for p in group.fsdp_params):
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+    for info in _fsdp_mesh_infos(modules):
+        info.mesh._get_root_mesh()._pg_registry.clear()
+        vars(info).update({name: None for name in vars(info) if name.endswith("process_group")})
+
+
+def reconnect_fsdp(modules: list[Any]) -> None:
+    """Under a new default group, a mesh like the old one makes groups with the old names."""
+    infos = _fsdp_mesh_infos(modules)
+    root = infos[0].mesh._get_root_mesh()
+    twin = type(root)(root.device_type, root.mesh, mesh_dim_names=root.mesh_dim_names)
+    root._pg_registry.update(twin._pg_registry)
+    twin._pg_registry.clear()
+    for info in infos:
+        info.__post_init__()
+
+
+def all_process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def forget_failed_group() -> None:
+    """Groups are named by a count, which a failed `init_process_group` leaves raised."""
+    dist.distributed_c10d._world.group_count = 0
 
 
 def hooks_without_fsdp(module: nn.Module) -> dict[str, Any]:

@@ -40,6 +40,11 @@ def _parser() -> argparse.ArgumentParser:
         "(default: 5,000 MNIST digits)",
     )
     demo.add_argument("--steps", type=_steps, default=400, help="of the plain run (default: 400)")
+    demo.add_argument(
+        "--chaos",
+        action="store_true",
+        help="instead, kill workers of a job and compare its weights",
+    )
     demo.add_argument("--level", choices=("fast", "safe"), default="fast", help="(default: fast)")
     demo.add_argument(
         "--plot", type=_plot_path, default="sooner-demo.png", help="(default: sooner-demo.png)"
@@ -58,6 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     from sooner.demo.race import printable, run_demo
 
     try:
+        if arguments.chaos:
+            from sooner.demo.chaos import run_chaos
+
+            return run_chaos(arguments.data, arguments.steps)
         run_demo(arguments.data, arguments.steps, arguments.plot, arguments.level)
     except (DataError, OSError) as error:
         print(f"sooner: {printable(str(error))}", file=sys.stderr)

@@ -62,6 +62,30 @@ def laid_out_like(model: Any, tensor: Tensor) -> Tensor:
     return shard
 
 
+def as_shard_of(model: Any, part: Any) -> Any:
+    """`part` as this worker's shard of a tensor like `model`, if it is one."""
+    if not (is_shard(model) and isinstance(part, Tensor) and part.shape == local(model).shape):
+        return part
+    return _dtensor_module().DTensor.from_local(
+        part.to(model.device),
+        model.device_mesh,
+        model.placements,
+        shape=model.shape,
+        stride=model.stride(),
+    )
+
+
+def shard_index(model: nn.Module) -> int:
+    """Equal on the workers that hold the same shards."""
+    shard: Any = next(filter(is_shard, model.parameters()))
+    index, mesh = 0, shard.device_mesh
+    for placement, size, place in zip(
+        shard.placements, mesh.shape, mesh.get_coordinate(), strict=True
+    ):
+        index = index if placement.is_replicate() else index * size + place
+    return index
+
+
 def summed_over_shards(model: Any, partial: Tensor, *, except_axis: int | None = None) -> Tensor:
     """Adds up `partial` over the workers that hold different parts of `model`."""
     if not is_shard(model):

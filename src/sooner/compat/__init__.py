@@ -10,5 +10,14 @@ from sooner.compat.freeze_opt import FreezeOpt
 from sooner.compat.gradient_freeze import GradientFreeze
 from sooner.compat.lars import LARS
 from sooner.compat.less_bn import LessBN
+from sooner.compat.tft import OptTFTWrapper
 
-__all__ = ["LARS", "AutoBoost", "FreezeOpt", "GradientFreeze", "LessBN", "freeze_cell"]
+__all__ = [
+    "LARS",
+    "AutoBoost",
+    "FreezeOpt",
+    "GradientFreeze",
+    "LessBN",
+    "OptTFTWrapper",
+    "freeze_cell",
+]

@@ -96,7 +96,7 @@ class Reduction:
 
     @torch.no_grad()
     def _receive(self, bucket: _Bucket) -> None:
-        bucket.work.wait()
+        self._team.wait(bucket.work)
         parameters = bucket.parameters
         # Reading the counts waits for the device, so it is done only where they matter.
         has_all = all(p.grad is not None for p in parameters)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from sooner._torch_private import compiled_module
 from sooner.engine.budget import Budget
 from sooner.engine.exchange import Exchange
-from sooner.engine.optimizers import parameters_of, require_optimizer
+from sooner.engine.optimizers import OptimizerWrapper, parameters_of, require_optimizer
 from sooner.engine.origin import Origin
 from sooner.engine.passes import ForwardPasses
 from sooner.engine.protocol import Method
@@ -28,7 +28,16 @@ from sooner.errors import ConfigError
 from sooner.graph.examples import readings_of, trace_example
 from sooner.shards import sharded_modules
 
-_boosted: "weakref.WeakSet[nn.Module | Optimizer]" = weakref.WeakSet()
+_boosted: "weakref.WeakKeyDictionary[nn.Module | Optimizer, weakref.ref[Engine]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def engine_of(optimizer: Optimizer) -> "Engine | None":
+    """The engine of this optimizer, or of one that it wraps."""
+    if optimizer in _boosted:
+        return _boosted[optimizer]()
+    return engine_of(optimizer.optimizer) if isinstance(optimizer, OptimizerWrapper) else None
 
 
 class Engine:
@@ -111,8 +120,8 @@ class Engine:
     def _set_up(self) -> None:
         for target in (self.optimizer, self.model):
             if target is not None:
-                _boosted.add(target)
-                self.cleanup.callback(_boosted.discard, target)
+                _boosted[target] = weakref.ref(self)
+                self.cleanup.callback(_boosted.pop, target, None)
         for method in self.methods:
             method.engine = self
             method.applied, method.detail = Method.applied, Method.detail

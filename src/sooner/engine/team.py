@@ -49,13 +49,26 @@ class Team:
         ranks = dist.get_process_group_ranks(self.group)[first : first + size]
         return Team(subgroup(self.group, ranks), self.device)
 
+    def wait(self, work: Any) -> None:
+        """Every collective ends here."""
+        work.wait()
+
     def start_sum(self, tensor: Tensor) -> Any:
         return dist.all_reduce(tensor, group=self.group, async_op=True)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
-        self.start_sum(tensor).wait()
+        self.wait(self.start_sum(tensor))
         return tensor
+
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        self.wait(dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        rows = [torch.empty_like(tensor) for _ in range(self.size)]
+        self.wait(dist.all_gather(rows, tensor, group=self.group, async_op=True))
+        return rows
 
     def transfer(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         operations = [
@@ -66,34 +79,39 @@ class Team:
         for work in dist.batch_isend_irecv(operations) if operations else ():
             work.wait()
 
-    def agree(self, value: Value) -> Value:
-        """Rank 0's `value`, which is made of tensors and plain Python values."""
-        message = _encode(value).to(self.device)
-        length = torch.tensor([len(message)], device=self.device)
-        dist.broadcast(length, group=self.group, group_src=0)
-        if self.rank:
-            message = message.new_empty(int(length))
-        dist.broadcast(message, group=self.group, group_src=0)
-        return _decode(message) if self.rank else value
+    def agree(self, value: Value, source: int = 0) -> Value:
+        """The `value` of rank `source`, which is made of tensors and plain Python values."""
+        message = encode(value).to(self.device)
+        length = self.broadcast(torch.tensor([len(message)], device=self.device), source)
+        if self.rank == source:
+            self.broadcast(message, source)
+            return value
+        received: Value = decode(self.broadcast(message.new_empty(int(length)), source))
+        return received
 
     def gather(self, value: Value) -> list[Value]:
         """Every worker's `value`, in the order of their ranks."""
-        message = _encode(value).to(self.device)
-        lengths = torch.zeros(self.size, dtype=torch.int64, device=self.device)
-        lengths[self.rank] = len(message)
-        sizes = self.sum(lengths).tolist()
-        padded = torch.cat([message, message.new_zeros(max(sizes) - len(message))])
-        messages = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(messages, padded, group=self.group)
-        return [_decode(message[:size]) for message, size in zip(messages, sizes, strict=True)]
+        message = encode(value).to(self.device)
+        sizes = [
+            int(size) for size in self.all_gather(torch.tensor([len(message)], device=self.device))
+        ]
+        messages = self.all_gather(
+            torch.cat([message, message.new_zeros(max(sizes) - len(message))])
+        )
+        return [decode(message[:size]) for message, size in zip(messages, sizes, strict=True)]
 
 
-def _encode(value: Any) -> Tensor:
+def gathered(team: Team | None, value: Value) -> list[Value]:
+    """Also for a worker that is alone."""
+    return [value] if team is None else team.gather(value)
+
+
+def encode(value: Any) -> Tensor:
     file = io.BytesIO()
     torch.save(value, file)
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
-def _decode(message: Tensor) -> Any:
+def decode(message: Tensor) -> Any:
     """Unlike torch's object collectives, this runs no code that a peer has pickled."""
     return torch.load(io.BytesIO(message.cpu().numpy().tobytes()), weights_only=True)

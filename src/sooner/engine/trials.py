@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sooner.errors import ConfigError
-from sooner.graph.sandbox import RandomState
+from sooner.graph.randomness import Generators
 
 if TYPE_CHECKING:
     from sooner.engine.core import Engine
@@ -34,7 +34,8 @@ class Trials:
 
     def run_closure(self) -> Any:
         """The real pass, with its gradients."""
-        self._random_state = RandomState(self._engine.network)
+        self._generators = Generators(self._engine.network)
+        self._random_states = self._generators.states()
         with torch.enable_grad():
             result = self._closure()
         is_loss = result.numel() == 1 if isinstance(result, Tensor) else isinstance(result, float)
@@ -52,13 +53,13 @@ class Trials:
         """One forward pass with the first one's random draws. Buffers and generators stay."""
         model = self._engine.network
         with torch.no_grad(), ExitStack() as restore:
-            restore.callback(RandomState(model).restore)
+            restore.callback(self._generators.restore, self._generators.states())
             for buffer in model.buffers():
                 restore.callback(buffer.copy_, buffer.clone())
             if (ddp := self._engine.workers.ddp) is not None:
                 restore.callback(setattr, ddp, "require_forward_param_sync", True)
                 ddp.require_forward_param_sync = False
-            self._random_state.restore()
+            self._generators.restore(self._random_states)
             with _WithoutBackward():
                 loss = self._closure()
         return self._mean(loss)

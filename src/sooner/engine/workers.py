@@ -76,15 +76,17 @@ class Workers:
     def meet(self, model: nn.Module | None) -> None:
         if model is self.ddp or (team := team_of(model)) is None:
             return
-        _require_same(team.gather(self._settings()))
-        engine = self._engine
-        for method in engine.methods:
-            method.meet_workers(team)
-        self.team = team
+        self.join(team)
         if isinstance(model, DistributedDataParallel):
             self.ddp = model
-            engine.exchange.connect(model, team)
-        engine.passes.decide_anew()
+            self._engine.exchange.connect(model, team)
+        self._engine.passes.decide_anew()
+
+    def join(self, team: Team) -> None:
+        _require_same(team.gather(self._settings()))
+        for method in self._engine.methods:
+            method.meet_workers(team)
+        self.team = team
 
     def _settings(self) -> dict[str, Any]:
         engine = self._engine

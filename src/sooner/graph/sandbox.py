@@ -2,20 +2,18 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sooner._torch_private import hooks_without_fsdp
 from sooner.graph.nested import leaves, map_tensors
+from sooner.graph.randomness import seeded
 from sooner.shards import can_gather, is_shard, whole
 
 Result = TypeVar("Result")
@@ -136,47 +134,6 @@ def _restored_modules(model: nn.Module) -> Iterator[None]:
         for live, saved in containers + attributes:
             live.clear()
             (live.extend if isinstance(live, list) else live.update)(saved)
-
-
-class RandomState:
-    """The present state of every global generator, and of those that `model` holds."""
-
-    def __init__(self, model: nn.Module) -> None:
-        gpus = sorted({p.device.index for p in model.parameters() if p.device.type == "cuda"})
-        self.torch_generators = [torch.default_generator]
-        self.torch_generators += [torch.cuda.default_generators[index] for index in gpus]
-        self._states: list[tuple[Callable[[Any], Any], Any]] = [
-            (random.setstate, random.getstate()),
-            (np.random.set_state, np.random.get_state()),
-        ]
-        own: list[Any] = [value for module in model.modules() for value in vars(module).values()]
-        for value in [*own, *self.torch_generators]:
-            kind = type(value)
-            if kind is torch.Generator or kind is np.random.RandomState:
-                self._states.append((value.set_state, value.get_state()))
-            elif kind is random.Random:
-                self._states.append((value.setstate, value.getstate()))
-            elif kind is np.random.Generator:
-                bits = value.bit_generator
-                self._states.append((functools.partial(setattr, bits, "state"), bits.state))
-
-    def restore(self) -> None:
-        for set_state, state in self._states:
-            set_state(state)
-
-
-@contextlib.contextmanager
-def seeded(model: nn.Module, seed: int) -> Iterator[None]:
-    """Start every global generator from `seed`, and put each back afterwards."""
-    state = RandomState(model)
-    try:
-        random.seed(seed)
-        np.random.seed(seed)
-        for generator in state.torch_generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        state.restore()
 
 
 @contextlib.contextmanager

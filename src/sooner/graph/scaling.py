@@ -45,7 +45,9 @@ class ScaledPass:
         self, groups: Mapping[Tensor, int], scales: Sequence[float], inputs: Iterable[Tensor]
     ) -> None:
         self._groups, self._scales = groups, list(scales)
-        self._outside: set[Any] = {tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None}
+        self._outside: set[Any] = {
+            tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None
+        }
         # The groups whose nodes use each parameter. A tied weight has several.
         self.users: dict[Tensor, set[int]] = defaultdict(set)
 

@@ -41,7 +41,6 @@ class AdaSum(Method):
         self.device_number = device_number
 
     def set_up(self) -> None:
-        self._team: Team | None = None
         self._place: list[int] | None = None
         self._saved_place: list[int] | None = None
         # During an update: runs of weights, each with a flat copy of their old values.
@@ -65,7 +64,7 @@ class AdaSum(Method):
         _require_whole_nodes(team.size, size)
         if size == team.size:
             return self.report_skipped(f"all {size} workers form one node, which is plain DDP")
-        self._team, self._node_size, self._plans = team, size, {}
+        self._node_size, self._plans = size, {}
         self._place = [team.rank // size, team.size // size]
         self.engine.exchange.node_size = size
         self.report_applied(f"merges the changes of {team.size // size} nodes of {size} workers")
@@ -102,7 +101,7 @@ class AdaSum(Method):
     def after_update(self) -> None:
         buckets, self._buckets = self._buckets, []
         for weights, flat in buckets:
-            team, sizes = self._team, tuple(weight.numel() for weight in weights)
+            team, sizes = self.engine.workers.team, tuple(weight.numel() for weight in weights)
             assert team is not None
             if sizes not in self._plans:
                 self._plans[sizes] = HalvingPlan(team.rank, team.size, self._node_size, sizes)

@@ -13,7 +13,8 @@ from sooner._torch_private import is_batch_norm
 from sooner.engine.protocol import Call, Method, Stage
 from sooner.errors import ConfigError, real_number
 from sooner.graph.nested import map_tensors, tensors_in
-from sooner.graph.sandbox import Inputs, device_of, seeded
+from sooner.graph.randomness import seeded
+from sooner.graph.sandbox import Inputs, device_of
 
 # Without a decay, the average reaches back over about this share of the updates so far.
 _REACH = 0.1

@@ -1,0 +1,126 @@
+"""The process that torchrun watches. It forks the trainer, and another when that one fails."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sooner.ft.vitals import Vitals, shared_vitals
+
+_POLL_SECONDS = 0.01
+# A longer pause of the keeper itself, as when the whole machine sleeps, is not held against anyone.
+_LONGEST_POLL_SECONDS = 0.25
+_MOST_DEATHS_IN_ONE_STEP = 5
+_PR_SET_PDEATHSIG = 1
+
+
+class Keeper:
+    def __init__(self, heartbeat_timeout: float, step_timeout: float) -> None:
+        self._heartbeat_timeout, self._step_timeout = heartbeat_timeout, step_timeout
+        self._vitals, self._trainer = shared_vitals(), 0
+        self._signal = 0
+
+    def run(self, train: Callable[[Vitals], None]) -> int:
+        """Returns the exit status of the last trainer."""
+        watched = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+        handlers = {number: signal.signal(number, self._pass_on) for number in watched}
+        try:
+            return self._keep(train, handlers)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def _keep(self, train: Callable[[Vitals], None], handlers: dict[Any, Any]) -> int:
+        vitals, deaths, commits = self._vitals, 0, 0
+        while True:
+            vitals.is_stepping, vitals.is_replaceable, vitals.ends_on_purpose = False, True, False
+            sys.stdout.flush()
+            sys.stderr.flush()
+            keeper = os.getpid()
+            if not (trainer := os.fork()):
+                self._become_trainer(train, handlers, keeper)
+            self._trainer = trainer
+            status, cause = self._watch()
+            deaths, commits = deaths + 1 if vitals.commits == commits else 1, vitals.commits
+            if vitals.ends_on_purpose or status == 0:
+                return status
+            if self._signal:
+                return 128 + self._signal
+            if deaths >= _MOST_DEATHS_IN_ONE_STEP or not vitals.is_replaceable:
+                why = f"{deaths} times in one step" if vitals.is_replaceable else "outside a step"
+                print(f"sooner: the trainer {cause}, {why}. It is not replaced.", file=sys.stderr)
+                return status
+            vitals.cause = cause.encode()
+
+    def _pass_on(self, number: int, frame: Any) -> None:
+        """SIGTERM lets the trainer save. Any other signal ends it."""
+        self._signal = number
+        if self._trainer:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._trainer, number if number == signal.SIGTERM else signal.SIGKILL)
+
+    def _watch(self) -> tuple[int, str]:
+        vitals, trainer, cause = self._vitals, self._trainer, ""
+        seen, quiet, last = (0, 0), [0.0, 0.0], time.monotonic()
+        unnoticed = 0.0
+        # Not reaped yet, so that its process group's number cannot pass to a stranger.
+        while os.waitid(os.P_PID, trainer, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            time.sleep(_POLL_SECONDS)
+            now, counts = time.monotonic(), (vitals.heartbeats, vitals.progress)
+            passed, last = min(now - last, _LONGEST_POLL_SECONDS), now
+            quiet = [(q + passed) * (a == b) for q, a, b in zip(quiet, seen, counts, strict=True)]
+            quiet[1] *= vitals.is_stepping
+            seen = counts
+            if quiet[0] > self._heartbeat_timeout:
+                cause, unnoticed = f"froze for {self._heartbeat_timeout:g} s", quiet[0]
+            elif quiet[1] > self._step_timeout:
+                cause, unnoticed = f"hung for {self._step_timeout:g} s", quiet[1]
+            if cause:
+                os.kill(trainer, signal.SIGKILL)
+        # Its loader workers hold its sockets open, and the peers must see those close.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(trainer, signal.SIGKILL)
+        self._trainer, vitals.seconds_unnoticed = 0, unnoticed
+        status = os.waitstatus_to_exitcode(os.waitpid(trainer, 0)[1])
+        if status >= 0:
+            return status, cause or f"exited with status {status}"
+        return 128 - status, cause or f"was killed by {signal.Signals(-status).name}"
+
+    def _become_trainer(
+        self, train: Callable[[Vitals], None], handlers: dict[Any, Any], keeper: int
+    ) -> NoReturn:
+        status = 1
+        try:
+            os.setpgid(0, 0)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            threading.Thread(target=self._beat, args=(keeper,), daemon=True).start()
+            train(self._vitals)
+            status = 0
+        except SystemExit as request:
+            status = request.code if isinstance(request.code, int) else int(bool(request.code))
+            if isinstance(request.code, str):
+                print(request.code, file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            self._vitals.ends_on_purpose = True
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            # The code after `launch` is the keeper's, and a broken group could block a clean exit.
+            os._exit(status)
+
+    def _beat(self, keeper: int) -> None:
+        while os.getppid() == keeper:
+            self._vitals.heartbeats += 1
+            time.sleep(min(1.0, self._heartbeat_timeout / 10))
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,111 @@
+"""Splits nested state into its tensors and a small skeleton, which is read without running code."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sooner.engine.buckets import cut_into_buckets, pieces_of
+from sooner.engine.team import Team
+from sooner.shards import local
+
+_ARRAY = "sooner: a NumPy array"
+_BUCKET_BYTES = 1 << 22
+
+
+def _map(function: Callable[[str, Tensor], Any], value: Any, path: str = "") -> Any:
+    if isinstance(value, Tensor):
+        return function(path.removeprefix("."), value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return {_ARRAY: _map(function, torch.from_numpy(value.copy()), path)}
+    if isinstance(value, Mapping):
+        mapped: Any = copy.copy(value) if type(value).__name__ in ("OrderedDict", "Counter") else {}
+        for key, item in value.items():
+            mapped[key] = _map(function, item, f"{path}.{key}")
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(_map(function, item, f"{path}.{i}") for i, item in enumerate(value))
+    return value
+
+
+def _with_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _ARRAY in value:
+            return value[_ARRAY].numpy()
+        for key, item in value.items():
+            value[key] = _with_arrays(item)
+    return type(value)(map(_with_arrays, value)) if type(value) in (list, tuple) else value
+
+
+def split(state: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The skeleton holds tensors without data. The real ones come by name, tied ones once."""
+    tensors: dict[str, Tensor] = {}
+    shells: dict[Any, Tensor] = {}
+
+    def hollow(path: str, tensor: Tensor) -> Tensor:
+        tensor = local(tensor.detach()).to_dense()
+        place = tensor.data_ptr() or path
+        key = (place, tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+        if key not in shells:
+            tensors[path + "'" * (path in tensors)] = tensor
+            shells[key] = torch.empty_like(tensor, device="meta")
+        return shells[key]
+
+    return _map(hollow, state), tensors
+
+
+def shells_in(skeleton: Any) -> list[Tensor]:
+    """In the order of the tensors that `split` gave."""
+    shells: dict[Tensor, None] = {}
+    _map(lambda _, shell: shells.setdefault(shell), skeleton)
+    return list(shells)
+
+
+def join(skeleton: Any, tensors: Iterable[Tensor]) -> Any:
+    real = dict(zip(shells_in(skeleton), tensors, strict=True))
+
+    def fill(path: str, shell: Tensor) -> Tensor:
+        if real[shell].stride() != shell.stride():
+            real[shell] = torch.empty_like(shell, device="cpu").copy_(real[shell])
+        return real[shell]
+
+    return _with_arrays(_map(fill, skeleton))
+
+
+def broadcast_state(team: Team, source: int, state: Any, *, keeps: bool) -> Any:
+    """`state` counts on rank `source` alone. A rank that `keeps` it gets a copy, on the CPU."""
+    skeleton, named = split(state) if team.rank == source else (None, {})
+    skeleton = team.agree(skeleton, source)
+    shells = shells_in(skeleton)
+    own = dict(zip(shells, named.values(), strict=False))
+    received: dict[Tensor, Tensor] = {}
+    scratch = torch.empty(0, dtype=torch.uint8, device=team.device)
+    for bucket in cut_into_buckets(shells, most_bytes=_BUCKET_BYTES):
+        size = sum(shell.nbytes for shell in bucket)
+        if team.rank == source:
+            parts = [own[shell].to(team.device).reshape(-1) for shell in bucket]
+            raw = (
+                (torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()).view(torch.uint8)
+                if size
+                else scratch
+            )
+        else:
+            scratch = scratch.new_empty(size) if keeps or len(scratch) < size else scratch
+            raw = scratch[:size]
+        if size:
+            team.broadcast(raw, source)
+        if keeps:
+            flat = (
+                raw.cpu().view(bucket[0].dtype) if size else torch.empty(0, dtype=bucket[0].dtype)
+            )
+            pieces = pieces_of(flat, bucket)
+            is_shared = len(bucket) > 1 or team.rank == source
+            received.update(
+                zip(bucket, (p.clone() if is_shared else p for p in pieces), strict=True)
+            )
+    return join(skeleton, (received[shell] for shell in shells)) if keeps else None

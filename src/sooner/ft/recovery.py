@@ -1,0 +1,137 @@
+"""Brings all ranks to one step and one state: from a replica, or else from a checkpoint."""
+
+from dataclasses import astuple
+
+import torch
+from torch import Tensor
+
+from sooner.engine.team import Team, encode, gathered
+from sooner.errors import ConfigError
+from sooner.ft.checkpoints import Checkpoints
+from sooner.ft.cluster import Unrecoverable
+from sooner.ft.packing import broadcast_state
+from sooner.ft.progress import Progress
+from sooner.ft.votes import Standing, common_step, trusted
+
+
+class Recovery:
+    def __init__(self, progress: Progress, part: int, checkpoints: Checkpoints | None) -> None:
+        self._progress, self._part, self._checkpoints = progress, part, checkpoints
+        # The ranks whose state was wrong, and where the state came from.
+        self.corrupted: list[int] = []
+        self.source = "replicas"
+
+    def run(self, team: Team | None) -> None:
+        progress = self._progress
+        if progress.step is None:
+            progress.go_back()
+        standings = self._standings(team)
+        step = common_step(standings)
+        if step is not None and any(s.step is not None and s.step > step for s in standings):
+            if progress.step is not None and progress.step > step:
+                progress.go_back()
+            standings = self._standings(team)
+        donors = self._donors(standings)
+        if donors is None:
+            self._start_over(team)
+            donors = self._donors(standings := self._standings(team))
+        assert donors is not None
+        for donor in donors:
+            needy = [
+                standing
+                for standing in standings
+                if standing.part == donor.part
+                # In the first step, ranks may differ in what sooner's probe has decided.
+                if (standing.step, standing.checksum) != (donor.step, donor.checksum)
+                or not donor.step
+            ]
+            self.corrupted += [
+                s.rank for s in needy if s.step == donor.step and s.checksum != donor.checksum
+            ]
+            if team is not None and any(standing.rank != donor.rank for standing in needy):
+                state = progress.state() if team.rank == donor.rank else None
+                keeps = any(standing.rank == team.rank for standing in needy)
+                if state := broadcast_state(team, donor.rank, state, keeps=keeps):
+                    progress.load(state)
+        progress.checksum_after_update = progress.replica.checksum()
+
+    def _standings(self, team: Team | None) -> list[Standing]:
+        progress, checksum = self._progress, self._progress.replica.checksum()
+        is_unchanged = progress.checksum_after_update in (None, checksum)
+        own = Standing(progress.rank, self._part, progress.step, checksum, is_unchanged)
+        return [Standing(*fields) for fields in gathered(team, astuple(own))]
+
+    def _donors(self, standings: list[Standing]) -> list[Standing] | None:
+        step, donors = common_step(standings), []
+        for part in sorted({standing.part for standing in standings}):
+            replicas = trusted([s for s in standings if (s.part, s.step) == (part, step)])
+            if step is None or not replicas:
+                return None
+            donors.append(replicas[0])
+        return donors
+
+    def _start_over(self, team: Team | None) -> None:
+        """From the newest checkpoint that has every part, or else from the first weights."""
+        progress, checkpoints = self._progress, self._checkpoints
+        progress.step = None
+        if checkpoints is not None:
+            checkpoints.wait()
+        own = (
+            progress.is_new,
+            checkpoints.steps() if checkpoints else [],
+            encode(progress.own_start),
+        )
+        are_new, listings, table = zip(*gathered(team, own), strict=True)
+        steps = sorted({step for listing in listings for step in listing}, reverse=True)
+        for step in steps:
+            if self._load_checkpoint(team, step):
+                self.source = "checkpoint"
+                return
+        problems = (
+            {str(path): text for path, text in checkpoints.damaged.items()} if checkpoints else {}
+        )
+        damaged = {path: text for each in gathered(team, problems) for path, text in each.items()}
+        if damaged:
+            raise ConfigError(
+                f"No checkpoint can be used, as these are damaged: {damaged}. Put back a good "
+                "copy, or delete them to train from the start."
+            )
+        if not all(are_new):
+            raise Unrecoverable(
+                "No rank holds a state that can be trusted, and no checkpoint does."
+            )
+        self._begin(team, list(table))
+
+    def _load_checkpoint(self, team: Team | None, step: int) -> bool:
+        assert self._checkpoints is not None
+        state, refusal = None, None
+        try:
+            state = self._checkpoints.read(step)
+        except ConfigError as error:
+            refusal = str(error)
+        findings = gathered(team, (self._part, state is not None, refusal))
+        if refusal := next((refusal for _, _, refusal in findings if refusal), None):
+            raise ConfigError(refusal)
+        if {part for part, _, _ in findings} != {part for part, has, _ in findings if has}:
+            return False
+        if state is not None:
+            self._progress.load(state)
+        self._checkpoints.set_damaged_aside()
+        return True
+
+    @torch.no_grad()
+    def _begin(self, team: Team | None, table: list[Tensor]) -> None:
+        """As under DDP, all take rank 0's weights and buffers. Shards stay where they are."""
+        progress, self.source = self._progress, "start"
+        if team is not None and not progress.replica.is_sharded:
+            state = progress.replica.state() if team.rank == 0 else None
+            if state := broadcast_state(team, 0, state and state["model"], keeps=team.rank > 0):
+                progress.replica.load({**progress.replica.state(), "model": state})
+            progress.own_start = {
+                **progress.own_start,
+                "buffers": progress.own.capture()["buffers"],
+            }
+            table = team.gather(encode(progress.own_start))
+        parts = gathered(team, self._part)
+        progress.table, progress.is_new = table, False
+        progress.step = 0 if parts.index(self._part) == progress.rank else None
