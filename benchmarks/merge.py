@@ -2,10 +2,7 @@
 
 import ctypes
 import statistics
-import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import sooner
 from benchmarks.harness import Options, Results, peak_mebibytes, reset_peak, table
 from benchmarks.models import resnet50
-from benchmarks.ranks import on_ranks
+from benchmarks.ranks import on_ranks, timed
 from sooner.demo.resnet import ResNet
 from sooner.engine.protocol import Update
 from sooner.methods import AdaSum
@@ -25,14 +22,6 @@ _WORKERS, _ROUNDS = 4, 15
 def _return_free_memory() -> None:
     """Or the merge's buffers could hide in memory that DDP's set-up has freed."""
     ctypes.CDLL(None).malloc_trim(0)
-
-
-def _timed(action: Callable[[], Any]) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    action()
-    dist.barrier()
-    return time.perf_counter() - start
 
 
 @torch.no_grad()
@@ -47,16 +36,16 @@ def _measure(node_size: int, quick: bool) -> dict[str, float]:
 
     def merge() -> tuple[float, float]:
         """All that AdaSum adds to a step: keeping the old weights, and the merge itself."""
-        seconds = _timed(lambda: method.before_update(Update(ExitStack()), optimizer))
+        seconds = timed(lambda: method.before_update(Update(ExitStack()), optimizer))
         torch._foreach_add_(weights, changes)
-        return seconds, _timed(method.after_update)
+        return seconds, timed(method.after_update)
 
     _return_free_memory()
     resident = reset_peak()
     merge()
     merge()
     copies = (peak_mebibytes("cpu") - resident) * 2**20 / flat.nbytes
-    rounds = [(*merge(), _timed(lambda: dist.all_reduce(flat))) for _ in range(_ROUNDS)]
+    rounds = [(*merge(), timed(lambda: dist.all_reduce(flat))) for _ in range(_ROUNDS)]
     keeping, merging, reducing = map(statistics.median, zip(*rounds, strict=True))
     return {
         "keeping_seconds": keeping,

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,15 @@ from benchmarks.harness import in_new_process
 def on_ranks(count: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Each worker's result. Each has one thread."""
     return in_new_process(_launch, count, function, arguments)
+
+
+def timed(action: Callable[[], Any]) -> float:
+    """Seconds until the last worker is done."""
+    dist.barrier()
+    start = time.perf_counter()
+    action()
+    dist.barrier()
+    return time.perf_counter() - start
 
 
 def _launch(count: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:

@@ -53,7 +53,7 @@ class Recovery:
                 keeps = any(standing.rank == team.rank for standing in needy)
                 if state := broadcast_state(team, donor.rank, state, keeps=keeps):
                     progress.load(state)
-        progress.checksum_after_update = progress.replica.checksum()
+        progress.checksum_after_update = next(d.checksum for d in donors if d.part == self._part)
 
     def _standings(self, team: Team | None) -> list[Standing]:
         progress, checksum = self._progress, self._progress.replica.checksum()
