@@ -5,13 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sooner._boost import boost
+    from sooner.comparing.api import compare
+    from sooner.comparing.comparison import Comparison
     from sooner.methods.lars import LARS
     from sooner.run import Run
 
-__all__ = ["LARS", "Run", "boost"]
+__all__ = ["LARS", "Comparison", "Run", "boost", "compare"]
 
 # Loaded on first use, so that importing the package costs next to nothing.
-_HOMES = {"boost": "sooner._boost", "LARS": "sooner.methods.lars", "Run": "sooner.run"}
+_HOMES = {
+    "boost": "sooner._boost",
+    "LARS": "sooner.methods.lars",
+    "Run": "sooner.run",
+    "compare": "sooner.comparing.api",
+    "Comparison": "sooner.comparing.comparison",
+}
 _SUBMODULES = ("compat", "errors", "ft", "functional", "methods")
 
 

@@ -7,12 +7,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner.config.files import ConfigSource
-from sooner.config.resolve import Resolved, resolve
 from sooner.engine.core import Engine
 from sooner.engine.workers import announcing_errors
-from sooner.errors import ConfigError, ConfigTypeError, real_number, suggest, whole_number
-from sooner.levels import ELECTIVES, METHOD_NAMES, methods_for, overridden
-from sooner.methods import ClipNorm, Method
+from sooner.errors import real_number, whole_number
+from sooner.methods import Method
+from sooner.planning import plan
 from sooner.run import Run
 
 
@@ -65,64 +64,18 @@ def boost(
             total_steps = whole_number("total_steps", total_steps, minimum=1)
         if total_seconds is not None:
             total_seconds = real_number("total_seconds", total_seconds)
-        if not isinstance(pretrained, bool | None):
-            raise ConfigTypeError(f"pretrained must be True, False or None, got {pretrained!r}.")
-        extra = _checked_methods(methods)
-        skipped = _checked_skips(skip, extra)
-        resolved = resolve(level, config)
-        if clip_norm is not None:
-            extra.append(ClipNorm(clip_norm))
-        chosen, left_out = _choose(resolved, extra, skipped)
+        planned = plan(level, config, methods, skip, pretrained, clip_norm)
+        settings = planned.resolved.config
         engine = Engine(
             model,
             optimizer,
-            chosen,
-            total_steps=total_steps,
+            planned.methods,
+            total_steps=total_steps or (None if total_seconds else settings.recipe.total_steps),
             total_seconds=total_seconds,
-            pretrained=pretrained,
+            pretrained=planned.pretrained,
             example=example,
             seed=whole_number("seed", seed),
-            bucket_starts=resolved.config.common.gradient_split_groups,
+            bucket_starts=settings.common.gradient_split_groups,
         )
     engine.workers.meet_at_set_up()
-    return Run(engine, level, left_out)
-
-
-def _choose(
-    resolved: Resolved, extra: list[Method], skipped: list[str]
-) -> tuple[list[Method], dict[str, str]]:
-    """The run's methods, and the reasons for those that are left out."""
-    chosen = {method.name: method for method in [*methods_for(resolved), *extra]}
-    reasons = dict.fromkeys(skipped, "named in skip")
-    if "less_bn" in skipped and all(method.name != "fn_head" for method in extra):
-        reasons.setdefault("fn_head", "part of less_bn, which is named in skip")
-    reasons = overridden([m for name, m in chosen.items() if name not in reasons]) | reasons
-    left_out = {name: reason for name, reason in reasons.items() if chosen.pop(name, None)}
-    if resolved.level == "fast":
-        off = [kind.name for kind in ELECTIVES if not getattr(resolved.config, kind.name).use]
-        left_out |= {name: "turned off in the config" for name in off if name not in chosen}
-    return list(chosen.values()), left_out
-
-
-def _checked_methods(methods: Iterable[Method]) -> list[Method]:
-    given = list(methods) if isinstance(methods, Iterable) else [methods]
-    for method in given:
-        if not isinstance(method, Method) or not hasattr(method, "name"):
-            raise ConfigTypeError(
-                f"methods takes objects such as sooner.methods.Centralization(), got {method!r}."
-            )
-    names = [method.name for method in given]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"methods holds {twice[0]!r} twice. Keep one.")
-    return given
-
-
-def _checked_skips(skip: Iterable[str], extra: list[Method]) -> list[str]:
-    names = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
-    known = [*METHOD_NAMES, *(method.name for method in extra)]
-    for name in names:
-        if not isinstance(name, str):
-            raise ConfigTypeError(f"skip takes the names of methods, got {name!r}.")
-        if name not in known:
-            raise ConfigError(f"Unknown method {name!r} in skip. {suggest(name, known)}")
-    return names
+    return Run(engine, planned.resolved.level, planned.left_out)

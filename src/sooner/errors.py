@@ -1,9 +1,12 @@
 """The library's own errors and warnings, and helpers to word them."""
 
+import contextlib
 import difflib
 import operator
+import os
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -17,6 +20,27 @@ class ConfigError(ValueError):
 
 class ConfigTypeError(ConfigError, TypeError):
     """A setting of the wrong type."""
+
+
+class TaskError(RuntimeError):
+    """The plain run of a comparison fails, so there is nothing to compare with."""
+
+
+def printable(text: str) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def writable_folder(name: str, value: Any) -> Path:
+    """`value` as a path, made if it is not there."""
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigTypeError(f"{name} must be the path of a folder, got {value!r}.")
+    path = Path(value).expanduser()
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    if not (path.is_dir() and os.access(path, os.W_OK)):
+        raise ConfigError(f"The folder {str(path)!r} cannot be written. Choose another {name}.")
+    return path
 
 
 def warn(message: str) -> None:

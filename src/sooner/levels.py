@@ -20,7 +20,8 @@ _OTHERS: tuple[type[m.Method], ...] = (
     *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.Accumulation, m.AdaSum),
     *(m.DimReduce, m.Snapshots, m.LossScaleGroups, m.ClipNorm, m.Averaging),
 )
-METHOD_NAMES = tuple(kind.name for kind in _OTHERS + ELECTIVES + TUNABLES)
+METHOD_KINDS = _OTHERS + ELECTIVES + TUNABLES
+METHOD_NAMES = tuple(kind.name for kind in METHOD_KINDS)
 _OVERRIDDEN_BY_DIM_REDUCE: tuple[type[m.Method], ...] = (
     *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.AdaSum, m.FusedOptimizer),
     *ELECTIVES,

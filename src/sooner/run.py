@@ -1,5 +1,6 @@
 """The handle that `boost` returns."""
 
+import html
 import json
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -88,22 +89,24 @@ class Run:
         self._removed = True
         self._engine.cleanup.close()
 
+    def as_dict(self) -> dict[str, Any]:
+        """The report as plain values, for TensorBoard and the like."""
+        engine = self._engine
+        rows = [(m.name, _STATUS[m.applied], m.detail) for m in engine.methods]
+        rows += [(name, "skipped", reason) for name, reason in self._left_out.items()]
+        methods = {name: {"status": status, "detail": detail} for name, status, detail in rows}
+        return {
+            "level": self._level,
+            "updates": engine.updates,
+            "methods": methods,
+            "advice": self._advice(),
+        }
+
     def report(self) -> str:
         """What was applied, what was skipped and why, and what each probe measured."""
-        engine = self._engine
-        rows = [(_STATUS[m.applied], m.name, m.detail) for m in engine.methods]
-        rows += [("skipped", name, reason) for name, reason in self._left_out.items()]
-        removed = ", removed" if self._removed else ""
+        engine, removed = self._engine, ", removed" if self._removed else ""
         lines = [f"sooner, level {self._level!r}: {engine.updates} updates{removed}"]
-        name_width = max((len(name) for _, name, _ in rows), default=0)
-        for status, name, detail in sorted(rows, key=lambda row: row[0]):
-            start = f"  {status}  {name:{name_width}}  "
-            indent = " " * len(start)
-            lines += textwrap.wrap(
-                detail, _REPORT_WIDTH, initial_indent=start, subsequent_indent=indent
-            )
-        if not rows:
-            lines.append("  This level and config turn on no method.")
+        lines += method_lines(self)
         for sentence in self._advice():
             lines += textwrap.wrap(sentence, _REPORT_WIDTH)
         probed = [m for m in engine.methods if isinstance(m, Tunable) and m.applied is not None]
@@ -133,5 +136,20 @@ class Run:
             )
         return advice
 
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        return f'<pre style="white-space: pre-wrap">{html.escape(self.report())}</pre>'
+
     def __repr__(self) -> str:
         return f"Run(level={self._level!r}, applied={self.applied}, updates={self.updates})"
+
+
+def method_lines(run: Run) -> list[str]:
+    methods, lines = run.as_dict()["methods"], []
+    name_width = max(map(len, methods), default=0)
+    for name, entry in sorted(methods.items(), key=lambda item: item[1]["status"]):
+        start = f"  {entry['status']}  {name:{name_width}}  "
+        lines += textwrap.wrap(
+            entry["detail"], _REPORT_WIDTH, initial_indent=start, subsequent_indent=" " * len(start)
+        )
+    return lines or ["  This level and config turn on no method."]

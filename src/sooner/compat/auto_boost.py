@@ -13,6 +13,7 @@ from sooner.config.resolve import Resolved, resolve
 from sooner.config.schema import Config, FreezeSection, validate
 from sooner.engine.core import Engine
 from sooner.engine.workers import announcing_errors
+from sooner.errors import ConfigError
 from sooner.levels import methods_for, overridden
 from sooner.methods import Centralization, FNHead, Method
 from sooner.run import Run
@@ -37,6 +38,8 @@ class AutoBoost:
 
     def __init__(self, level: str = "O0", boost_config_dict: ConfigSource = None) -> None:
         resolved = resolve(level, boost_config_dict, ("O0", "O1", "O2"))
+        if "recipe" in resolved.config.model_fields_set:
+            raise ConfigError("AutoBoost takes no section 'recipe'. Pass this config to boost.")
         self.level = level
         self.boost_config = resolved.switches
         self._config = resolved.config

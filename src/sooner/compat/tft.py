@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 
 from sooner.engine.optimizers import OptimizerWrapper, require_optimizer
 from sooner.engine.team import gathered
-from sooner.errors import ConfigError, summarize, warn, whole_number
-from sooner.ft.checkpoints import Checkpoints, Layout, checked_folder
+from sooner.errors import ConfigError, summarize, warn, whole_number, writable_folder
+from sooner.ft.checkpoints import Checkpoints, Layout
 from sooner.ft.cluster import Cluster, Unrecoverable
 from sooner.ft.journal import Journal
 from sooner.ft.packing import broadcast_state
@@ -79,7 +79,7 @@ class OptTFTWrapper(OptimizerWrapper):
         self.status: list[dict[str, Any]] = []
         self._replica, self._cluster = Replica(model, self, state or {}), Cluster()
         self._folder, self._keep = (
-            None if dir is None else checked_folder(dir),
+            None if dir is None else writable_folder("dir", dir),
             whole_number("keep", keep, 1),
         )
         self._journal = Journal(self._folder, self._cluster.rank)

@@ -33,6 +33,13 @@ def resolve(level: Any, source: ConfigSource, levels: Iterable[str] = PRESETS) -
         raise ConfigError(f"Unknown level {level!r}. {suggest(level, levels)}")
     values = read_config(source)
     config = validate(Config, values)
+    # "safe" is the default, so it cannot be told from no level at all.
+    if level != "safe" and config.recipe.level not in (None, "safe", level):
+        raise ConfigError(
+            f"The config's recipe is for level {config.recipe.level!r}, but {level!r} was passed. "
+            "Leave one of them out."
+        )
+    level = config.recipe.level or level if level == "safe" else level
     switches = _switches(level, config)
     for name in SWITCHES:
         if not switches[name] and values.pop(name, None):

@@ -168,7 +168,19 @@ class AveragingSection(Section):
     decay: Part | None = None
 
 
+class RecipeSection(Section):
+    """Arguments of `boost`, so that one file can hold a whole recipe."""
+
+    level: Literal["safe", "fast", "O0", "O1", "O2"] | None = None
+    skip: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    total_steps: Count | None = None
+    clip_norm: Scale | None = None
+    pretrained: bool | None = None
+
+
 class Config(Section):
+    recipe: RecipeSection = RecipeSection()
     boost: BoostSection = BoostSection()
     common: CommonSection = CommonSection()
     less_bn: LessBNSection = LessBNSection()

@@ -15,6 +15,7 @@ import sooner
 from sooner.demo import training
 from sooner.demo.data import Dataset, load
 from sooner.demo.resnet import ResNet
+from sooner.errors import printable
 from sooner.levels import share_of_usual_steps
 
 _BATCH_SIZE, _RATE = 128, 0.2
@@ -57,10 +58,6 @@ def run_demo(data_path: Path | None, steps: int, plot_path: Path, level: str = "
     _plot([plain, boosted], plot_path)
     say("One seed each. Times include the probe, and leave out evaluation.")
     say(printable(f"Plot of accuracy against time: {plot_path}"), soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _train(arm: Arm, data: Dataset, device: torch.device, progress: Progress) -> None:

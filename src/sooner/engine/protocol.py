@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
 from torch.optim import Optimizer
@@ -100,12 +100,28 @@ class Method:
     applied: bool | None = None
     detail: str = "waits for the first training forward pass"
 
+    _call: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        method = super().__new__(cls)
+        method._call = (args, kwargs)
+        return method
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What the constructor was given, by name."""
+        args, kwargs = self._call
+        return dict(zip(self._parameter_names(), args, strict=False)) | kwargs
+
+    def _parameter_names(self) -> list[str]:
+        return list(inspect.signature(type(self).__init__).parameters)[1:]
+
     def set_up(self) -> None:
         """Called once, inside `boost`. Register whatever undoes it with the engine."""
 
     def shared_settings(self) -> dict[str, Any]:
         """What must be equal on all workers: by default, the constructor's plain arguments."""
-        names = inspect.signature(type(self)).parameters
+        names = self._parameter_names()
         return {
             name: value for name, value in vars(self).items() if name in names and _is_plain(value)
         }

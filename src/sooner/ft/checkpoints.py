@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from sooner.errors import ConfigError, ConfigTypeError, warn
+from sooner.errors import ConfigError, warn
 from sooner.ft import checkpoint_format as files
 from sooner.ft.packing import split
 
@@ -30,17 +30,6 @@ class Layout:
     signature: str
     part: int = 0
     parts: int = 1
-
-
-def checked_folder(folder: Any) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        raise ConfigTypeError(f"dir must be the path of a folder, got {folder!r}.")
-    path = Path(folder).expanduser()
-    with contextlib.suppress(OSError):
-        path.mkdir(parents=True, exist_ok=True)
-    if not (path.is_dir() and os.access(path, os.W_OK)):
-        raise ConfigError(f"Checkpoints cannot be written to {str(path)!r}. Choose another dir.")
-    return path
 
 
 class Checkpoints:

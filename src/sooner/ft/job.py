@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from sooner.engine.optimizers import require_optimizer
-from sooner.errors import ConfigError, ConfigTypeError, suggest, whole_number
+from sooner.errors import ConfigError, ConfigTypeError, suggest, whole_number, writable_folder
 from sooner.ft import cluster
 from sooner.ft.batches import Batches
-from sooner.ft.checkpoints import checked_folder
 from sooner.ft.cluster import Cluster
 from sooner.ft.commit import Committer
 from sooner.ft.connection import Connection
@@ -83,7 +82,7 @@ class Job:
         updater = Updater(optimizer, objects.values(), micro_batches)
         own = OwnState(model, filter(is_generator, (state or {}).values()), self._batches)
         replica = Replica(model, optimizer, objects)
-        folder = None if dir is None else checked_folder(dir)
+        folder = None if dir is None else writable_folder("dir", dir)
         self._journal = Journal(folder, self.rank)
         self._progress = Progress(replica, own, self._journal, self.rank)
         connection = Connection(self._cluster, model, updater.engine)

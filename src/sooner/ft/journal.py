@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from sooner.errors import printable
+
 VERSION = 1
 _REMEMBERED_RECOVERIES = 20
 
@@ -59,5 +61,5 @@ class Journal:
             faults = "; ".join(f"rank {f['rank']} {f['cause']}" for f in recovery["faults"])
             phases = ", ".join(f"{name} {s:.2f} s" for name, s in recovery["seconds"].items())
             line = f"  step {recovery['step']}: {faults or 'a collective failed'} ({phases})"
-            lines.append("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+            lines.append(printable(line))
         return "\n".join(lines)

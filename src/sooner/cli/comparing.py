@@ -1,0 +1,99 @@
+"""`sooner compare` and `sooner explain`."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from sooner.cli import values
+from sooner.errors import ConfigError, printable
+
+_TASK = """FILE:FUNCTION. The function is task(boost, steps, seed). It calls boost(model,
+optimizer), trains for that many steps on a schedule fitted to them, and returns a score"""
+
+
+def _recipe(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not value:
+        raise argparse.ArgumentTypeError(f"must be NAME=CONFIG_FILE or NAME=JSON, got {text!r}")
+    if not value.lstrip().startswith("{"):
+        return name, {"config": Path(value).expanduser()}
+    try:
+        return name, json.loads(value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{value!r} is no JSON ({error})") from None
+
+
+def add_commands(commands: Any) -> None:
+    summary = "find which recipe reaches your task's score soonest"
+    compare = commands.add_parser("compare", help=summary, description=summary)
+    compare.set_defaults(run=_compare)
+    compare.add_argument("--steps", type=values.count, required=True, help="of the plain run")
+    compare.add_argument("--goal", choices=("min", "max"), required=True, help="for the score")
+    compare.add_argument(
+        "--recipe",
+        type=_recipe,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="""one more recipe: a config file, or boost's arguments, as '{"level": "fast"}'""",
+    )
+    compare.add_argument("--only", action="store_true", help='leave out "safe", "O1" and "fast"')
+    compare.add_argument("--seeds", type=values.count, default=3, help="(default: 3)")
+    compare.add_argument("--budget", type=values.seconds, help="the most time to spend, as 20m")
+    compare.add_argument(
+        "--out",
+        type=Path,
+        default="sooner-compare",
+        help="resumed if it exists (default: sooner-compare)",
+    )
+
+    summary = "show where a step's time goes, and what each level would apply"
+    explain = commands.add_parser("explain", help=summary, description=summary)
+    explain.set_defaults(run=_explain)
+    explain.add_argument(
+        "--steps", type=values.count, default=1000, help="of your usual run (default: 1000)"
+    )
+    for command in (compare, explain):
+        command.add_argument("task", help=_TASK)
+        command.add_argument(
+            "--timeout", type=values.seconds, help="after which a run counts as hung"
+        )
+
+
+def _compare(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    from sooner.comparing import api, terminal
+    from sooner.comparing.recipes import DEFAULT_RECIPES
+
+    own = dict(arguments.recipe)
+    if len(own) < len(arguments.recipe):
+        raise ConfigError("Two recipes have the same name. Give each its own.")
+    if arguments.only and not own:
+        raise ConfigError("--only leaves no recipe. Add one with --recipe.")
+    options = {
+        key: getattr(arguments, key)
+        for key in ("steps", "goal", "seeds", "budget", "timeout", "out")
+    }
+    try:
+        recipes = own if arguments.only else DEFAULT_RECIPES | own
+        comparison = api.compare(arguments.task, recipes=recipes, progress=True, **options)
+    except KeyboardInterrupt:
+        print("sooner: stopped. The same command goes on from the finished runs.", file=sys.stderr)
+        raise
+    terminal.show(comparison)
+    print(printable(f"Report: {arguments.out / api.REPORT_NAME}"))
+    if comparison.config is not None:
+        path = str(arguments.out / api.CONFIG_NAME)
+        print(printable(f"To use it: sooner.boost(model, optimizer, config={path!r})"))
+    recipe_arms = [arm for arm in comparison.arms if arm.name in recipes]
+    return int(all(arm.outcome.startswith("failed") for arm in recipe_arms))
+
+
+def _explain(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    from sooner.comparing.explain import explain
+    from sooner.comparing.tasks import TaskSource
+
+    text = explain(TaskSource.from_text(arguments.task), arguments.steps, arguments.timeout)
+    print("\n".join(map(printable, text.splitlines())))
+    return 0

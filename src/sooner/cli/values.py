@@ -1,0 +1,32 @@
+"""Types of command-line values. Each is checked before any work is done."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_UNITS = {"h": 3600, "m": 60, "min": 60, "s": 1}
+_PART = r"(\d+(?:\.\d+)?)\s*(h|min|m|s)\s*"
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above zero, got {text!r}")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    parts = re.findall(_PART, text.lower()) if re.fullmatch(f"(?:{_PART})+", text.lower()) else []
+    if not (total := sum(float(number) * _UNITS[unit] for number, unit in parts)):
+        raise argparse.ArgumentTypeError(f"must be a time such as 90s, 20m or 1h30m, got {text!r}")
+    return total
+
+
+def plot_path(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in _PLOT_SUFFIXES or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} must be a file: {', '.join(_PLOT_SUFFIXES)}")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"{str(path.parent)!r} is not a folder one can write to")
+    return path

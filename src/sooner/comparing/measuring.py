@@ -1,0 +1,88 @@
+"""One timed run of the task, inside its own process."""
+
+import faulthandler
+import math
+import signal
+import time
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from sooner._boost import boost
+from sooner.comparing.recipes import Recipe
+from sooner.comparing.tasks import Task, TaskSource, sources_beside
+from sooner.comparing.worker import Misuse
+from sooner.engine.core import engine_of
+from sooner.engine.tunable import Tunable
+from sooner.graph.randomness import Generators
+from sooner.run import Run
+
+# A loop that rounds to whole epochs or loses updates to overflows may be off by this much.
+_STEP_TOLERANCE = 0.15
+NEVER_BOOSTS = "the task never calls boost. Add boost(model, optimizer) before its loop"
+
+
+class Booster:
+    """The `boost` that the task gets."""
+
+    def __init__(self, recipe: Recipe, steps: int, seed: int) -> None:
+        self._recipe, self._steps, self._seed = recipe, steps, seed
+        self.runs: list[tuple[Run, Optimizer]] = []
+        self.started = math.nan
+
+    def __call__(self, model: nn.Module, optimizer: Optimizer, **own: Any) -> Run:
+        if chosen := sorted(own.keys() & {"level", "config", "methods", "skip"}):
+            raise Misuse(
+                f"the task passes boost {chosen[0]}, which is the recipe's to choose. Leave it out"
+            )
+        if not self.runs:
+            self.started = time.perf_counter()
+        options = {"seed": self._seed, **own, **self._recipe, "total_steps": self._steps}
+        self.runs.append((boost(model, optimizer, **options), optimizer))
+        return self.runs[-1][0]
+
+
+def prepare_process(seed: int) -> None:
+    faulthandler.enable()
+    if hasattr(signal, "SIGUSR1"):
+        faulthandler.register(signal.SIGUSR1)
+    # Arms get the same first weights even from a task that sets no seed.
+    Generators(None).seed_global_ones(seed)
+
+
+def measure(
+    task: Task, source: TaskSource, recipe: Recipe, steps: int, seed: int
+) -> dict[str, Any]:
+    """The clock runs from the call of `boost` until the task returns."""
+    prepare_process(seed)
+    booster, sources = Booster(recipe, steps, seed), sources_beside(source.file)
+    result: Any = task(booster, steps, seed)
+    if not booster.runs:
+        raise Misuse(NEVER_BOOSTS)
+    try:
+        score = math.nan if isinstance(result, str | bool) else float(result)
+    except (TypeError, ValueError, RuntimeError):
+        score = math.nan
+    seconds = time.perf_counter() - booster.started
+    engines = [engine for _, optimizer in booster.runs if (engine := engine_of(optimizer))]
+    updates = max(run.updates for run, _ in booster.runs)
+    window = max((engine.calls_per_update for engine in engines), default=1)
+    if (
+        min(abs(made - steps) for made in (updates, updates * window))
+        > _STEP_TOLERANCE * steps + window
+    ):
+        raise Misuse(
+            f"the task was asked for {steps} steps and made {updates}. Let its loop run for "
+            "`steps` updates, on a schedule that is fitted to them"
+        )
+    if not math.isfinite(score):
+        raise Misuse(f"the task returned {result!r:.60}. It must return a finite validation score")
+    methods = [method for engine in engines for method in engine.methods if method.applied]
+    return {
+        "score": score,
+        "seconds": seconds,
+        "applied": list(dict.fromkeys(method.name for method in methods)),
+        "changing": list(dict.fromkeys(m.name for m in methods if not isinstance(m, Tunable))),
+        "sources": sources_beside(source.file) | sources,
+    }

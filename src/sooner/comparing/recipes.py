@@ -1,0 +1,83 @@
+"""Recipes: keyword arguments of `sooner.boost`, checked early and written as configs."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from sooner._boost import boost
+from sooner.config.files import read_config
+from sooner.errors import ConfigError, ConfigTypeError, suggest
+from sooner.levels import METHOD_KINDS
+from sooner.planning import plan
+
+Recipe = dict[str, Any]
+
+PLAIN = "plain"
+DEFAULT_RECIPES: dict[str, Recipe] = {level: {"level": level} for level in ("safe", "O1", "fast")}
+_SET_BY_COMPARE = ("model", "optimizer", "total_steps", "total_seconds", "seed")
+
+
+def checked_recipes(recipes: Any) -> dict[str, Recipe]:
+    """With config files read, so that a later change to one cannot mix into the runs."""
+    if not isinstance(recipes, Mapping) or not recipes:
+        raise ConfigTypeError(
+            f'recipes maps names to arguments of boost, as {{"mine": {{"level": "fast"}}}}, got '
+            f"{recipes!r:.80}."
+        )
+    known = [name for name in inspect.signature(boost).parameters if name not in _SET_BY_COMPARE]
+    checked = {}
+    for name, recipe in recipes.items():
+        if not isinstance(name, str) or not name.strip() or name == PLAIN:
+            raise ConfigError(f"A recipe cannot be named {name!r}. Give it another name.")
+        if not isinstance(recipe, Mapping):
+            raise ConfigTypeError(
+                f"Recipe {name!r} must be a dict of boost's arguments, got {recipe!r:.80}."
+            )
+        if unknown := [key for key in recipe if key not in known]:
+            raise ConfigError(
+                f"Recipe {name!r} cannot set {unknown[0]!r}. {suggest(unknown[0], known)}"
+            )
+        checked[name] = dict(recipe)
+        try:
+            if recipe.get("config") is not None:
+                checked[name]["config"] = read_config(recipe["config"])
+            plan(**{key: value for key, value in checked[name].items() if key != "example"})
+        except (ConfigError, OSError) as error:
+            raise ConfigError(f"Recipe {name!r}: {error}") from None
+    return checked
+
+
+def _names(skip: Any) -> list[str]:
+    return [skip] if isinstance(skip, str) else list(skip)
+
+
+def without(recipe: Recipe, method: str) -> Recipe:
+    return {**recipe, "skip": [*_names(recipe.get("skip", ())), method]}
+
+
+def as_config(recipe: Recipe, steps: int | None = None) -> dict[str, Any]:
+    """What `boost(config=...)` reads back. A user's own method appears by its class alone."""
+    config = dict(recipe.get("config") or {})
+    section = {"level": "safe", **config.get("recipe", {})}
+    section |= {
+        key: recipe[key] for key in ("clip_norm", "pretrained") if recipe.get(key) is not None
+    }
+    if recipe.get("level", "safe") != "safe":
+        section["level"] = recipe["level"]
+    if skip := _names(recipe.get("skip", ())):
+        section["skip"] = [*section.get("skip", ()), *skip]
+    if methods := list(recipe.get("methods", ())):
+        own = {
+            type(m).__name__ if type(m) not in METHOD_KINDS else m.name: m.arguments
+            for m in methods
+        }
+        section["methods"] = section.get("methods", {}) | own
+    if steps is not None:
+        section["total_steps"] = steps
+    plain: dict[str, Any] = json.loads(json.dumps({**config, "recipe": section}, default=str))
+    return plain
+
+
+def fits_a_config(recipe: Recipe) -> bool:
+    return all(type(method) in METHOD_KINDS for method in recipe.get("methods", ()))

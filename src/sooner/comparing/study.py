@@ -1,0 +1,243 @@
+"""Decides which run comes next: a search for each recipe's length, then a test of the leader."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from sooner.comparing.curves import Curve, Gain, Point, fit, gain_of, is_clearly_positive
+from sooner.comparing.recipes import PLAIN, Recipe, without
+from sooner.comparing.trials import Trial
+from sooner.errors import TaskError
+
+_PLAIN_RECIPE = {"level": "O0"}
+_LEAST_TRIALS, _LEAST_NEW_SEEDS = 5, 3
+# Runs near the estimate alternate around it, so that they also show the slope there.
+_DITHER = 1.15
+_LONGEST, _SHORTEST = 2, 1 / 32
+_LEAST_GAIN = 1.03
+# A recipe that is estimated to take this much longer than the best is not searched further.
+_CLEARLY_SLOWER = 1.3
+# On the time that the search leaves for the leader's test.
+_MARGIN = 1.15
+
+
+class OutOfTime(Exception):
+    """The budget does not cover the next run."""
+
+
+class Runner(Protocol):
+    def run(self, name: str, recipe: Recipe, steps: int, seed: int, reserve: float) -> Trial:
+        """Raises `OutOfTime` unless `reserve` seconds would be left afterwards."""
+
+
+@dataclass
+class Candidate:
+    name: str
+    recipe: Recipe
+    first_steps: int
+    trials: list[Trial] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+    # "searching", then "settled", "dropped" or "failed".
+    state: str = "searching"
+    curve: Curve | None = None
+    gain: Gain | None = None
+    # Its runs on new seeds, each with plain's at full length and at equal time.
+    confirmations: list[tuple[Trial, Trial, Trial]] = field(default_factory=list)
+
+
+class Study:
+    def __init__(
+        self, runner: Runner, recipes: dict[str, Recipe], steps: int, goal: str, seeds: int
+    ) -> None:
+        self._runner, self.steps, self.sign, self._seeds = (
+            runner,
+            steps,
+            1 if goal == "max" else -1,
+            seeds,
+        )
+        self.candidates = [Candidate(name, recipe, steps) for name, recipe in recipes.items()]
+        self.plain: dict[int, Trial] = {}
+        self.leader: Candidate | None = None
+        self.unsettled: list[str] = []
+        self._trials_each, self._new_seeds = (
+            max(_LEAST_TRIALS, seeds + 2),
+            max(_LEAST_NEW_SEEDS, seeds),
+        )
+
+    def conduct(self, *, leaves_methods_out: bool) -> None:
+        self._within_budget(self._search)
+        if leaves_methods_out and not self.unsettled:
+            self._leave_methods_out()
+            self._within_budget(self._search)
+        if open_ones := [repr(c.name) for c in self.candidates if c.state == "searching"]:
+            self.unsettled = [
+                f"The budget ended before the search did, for {', '.join(open_ones)}."
+            ]
+        # Only one is put to the test, so many recipes give chance no more tries than one does.
+        while (leader := self._best()) is not None:
+            self.leader = leader
+            self._within_budget(self._confirm)
+            if leader.state != "failed":
+                return
+        self.leader = None
+
+    def _within_budget(self, phase: Callable[[], None]) -> None:
+        try:
+            phase()
+        except OutOfTime:
+            if phase == self._confirm:
+                self.unsettled.append(
+                    "The budget ended before the leader had run on all new seeds."
+                )
+            else:
+                self.unsettled.append("The budget ended before the search did.")
+
+    @property
+    def plain_seconds(self) -> float:
+        return statistics.median(trial.seconds for trial in self.plain.values())
+
+    def _best(self) -> Candidate | None:
+        rivals = [
+            (c.curve.seconds, i)
+            for i, c in enumerate(self.candidates)
+            if c.curve and c.state != "failed" and self._has_matched(c)
+        ]
+        if not rivals or min(rivals)[0] * _LEAST_GAIN > self.plain_seconds:
+            return None
+        return self.candidates[min(rivals)[1]]
+
+    def _has_matched(self, candidate: Candidate) -> bool:
+        """Whether its estimate rests on a run that came near plain's score."""
+        assert candidate.curve is not None
+        return candidate.curve.steps <= _DITHER * max(point.steps for point in candidate.points)
+
+    def _run_plain(self, steps: int, seed: int, reserve: float = 0.0) -> Trial:
+        trial = self._runner.run(PLAIN, _PLAIN_RECIPE, steps, seed, reserve)
+        if trial.error is not None:
+            raise TaskError(
+                f"The plain run of {steps} steps failed: {trial.error}.\n{trial.traceback}".strip()
+            )
+        return trial
+
+    def _search(self) -> None:
+        """In rounds of one run for each recipe, so that the machine's drift hits all alike."""
+        while open_ones := [c for c in self.candidates if c.state == "searching"]:
+            for candidate in open_ones:
+                seed = len(candidate.trials) % self._seeds
+                if seed not in self.plain:
+                    self.plain[seed] = self._run_plain(
+                        self.steps, seed, self.confirmation_seconds()
+                    )
+                self._try(candidate, seed)
+
+    def _next_length(self, candidate: Candidate) -> int:
+        if candidate.curve is None:
+            return candidate.first_steps
+        count = len(candidate.trials)
+        steps = candidate.curve.steps * (_DITHER ** (-1) ** count if count > 2 else 1)
+        length, tried = self._bounded(steps), {(t.steps, t.seed) for t in candidate.trials}
+        while (length, count % self._seeds) in tried:
+            length += 1
+        return length
+
+    def _bounded(self, steps: float) -> int:
+        return max(1, round(min(max(steps, _SHORTEST * self.steps), _LONGEST * self.steps)))
+
+    def _point(self, trial: Trial, plain: Trial) -> Point:
+        return Point(trial.steps, self.sign * (trial.score - plain.score), trial.seconds)
+
+    def _try(self, candidate: Candidate, seed: int) -> None:
+        steps, reserve = self._next_length(candidate), _MARGIN * self.confirmation_seconds()
+        trial = self._runner.run(candidate.name, candidate.recipe, steps, seed, reserve)
+        candidate.trials.append(trial)
+        if trial.error is not None:
+            candidate.state = "failed"
+            return
+        candidate.points.append(self._point(trial, self.plain[seed]))
+        candidate.curve = fit(candidate.points)
+        if self._is_clear_loser(candidate, candidate.curve):
+            candidate.state = "dropped"
+        elif len(candidate.trials) >= self._trials_each:
+            candidate.state = "settled"
+
+    def _is_clear_loser(self, candidate: Candidate, curve: Curve) -> bool:
+        """It took longer than the best for a worse score, or is far behind after three runs."""
+        others = (c for c in self.candidates if c is not candidate and c.state != "failed")
+        reached = (p.seconds for c in others for p in c.points if p.lead >= 0)
+        best = min([self.plain_seconds, *reached])
+        if len(candidate.points) >= 3 and curve.seconds > _CLEARLY_SLOWER * best:
+            return True
+        scores = [trial.score for trial in self.plain.values()]
+        noise = 2 * statistics.stdev(scores) if len(scores) > 1 else math.inf
+        return any(p.lead < -noise and p.seconds > _CLEARLY_SLOWER * best for p in candidate.points)
+
+    def _leave_methods_out(self) -> None:
+        leader = self._best()
+        if leader is None or leader.curve is None or len(methods := leader.trials[0].changing) < 2:
+            return
+        taken = {candidate.name for candidate in self.candidates}
+        self.candidates += [
+            Candidate(name, without(leader.recipe, method), self._bounded(leader.curve.steps))
+            for method in methods
+            if (name := f"{leader.name} without {method}") not in taken
+        ]
+
+    def confirmation_seconds(self) -> float:
+        """What the leader's test would still take."""
+        if (leader := self._best()) is None or leader.curve is None:
+            return 0.0
+        first = next(iter(self.plain.values()))
+        each = (
+            self.plain_seconds + 2 * leader.curve.seconds + 3 * (first.wall_seconds - first.seconds)
+        )
+        return each * (self._new_seeds - len(leader.confirmations))
+
+    def seconds_left(self) -> float | None:
+        if not self.plain:
+            return None
+        first = next(iter(self.plain.values()))
+        searching = sum(
+            (self._trials_each - len(c.trials))
+            * ((c.curve or first).seconds + first.wall_seconds - first.seconds)
+            for c in self.candidates
+            if c.state == "searching" and self.leader is None
+        )
+        return (
+            searching
+            + (self._seeds - len(self.plain)) * first.wall_seconds * (self.leader is None)
+            + self.confirmation_seconds()
+        )
+
+    def _confirm(self) -> None:
+        leader = self.leader
+        assert leader is not None
+        assert leader.curve is not None
+        steps = self._bounded(leader.curve.steps)
+        equal_steps = max(1, round(self.steps * leader.curve.seconds / self.plain_seconds))
+        for seed in range(self._seeds, self._seeds + self._new_seeds):
+            plain = self._run_plain(self.steps, seed)
+            trial = self._runner.run(leader.name, leader.recipe, steps, seed, 0.0)
+            if trial.error is not None:
+                leader.trials.append(trial)
+                leader.state, leader.gain = "failed", None
+                return
+            leader.confirmations.append((trial, plain, self._run_plain(equal_steps, seed)))
+            if len(leader.confirmations) > 1:
+                points = [self._point(own, plain) for own, plain, _ in leader.confirmations]
+                plain_seconds = [plain.seconds for _, plain, _ in leader.confirmations]
+                leader.gain = gain_of(leader.curve, points, plain_seconds)
+
+    def beats_equal_time(self, candidate: Candidate) -> bool:
+        pairs = candidate.confirmations
+        return is_clearly_positive(
+            [self.sign * (own.score - short.score) for own, _, short in pairs]
+        )
+
+    @property
+    def winner(self) -> Candidate | None:
+        leader = self.leader
+        if leader is None or leader.gain is None or not self.beats_equal_time(leader):
+            return None
+        return leader if leader.gain.low > 1 and leader.gain.ratio > _LEAST_GAIN else None

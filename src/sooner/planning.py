@@ -1,0 +1,98 @@
+"""Turns the arguments of `boost` into a list of methods, without touching a model."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from sooner.config.files import ConfigSource
+from sooner.config.resolve import Resolved, resolve
+from sooner.errors import ConfigError, ConfigTypeError, suggest
+from sooner.levels import ELECTIVES, METHOD_KINDS, METHOD_NAMES, methods_for, overridden
+from sooner.methods import ClipNorm, Method
+
+
+@dataclass(frozen=True)
+class Plan:
+    resolved: Resolved
+    methods: list[Method]
+    # The reasons for the methods that take no part.
+    left_out: dict[str, str]
+    pretrained: bool | None
+
+
+def plan(
+    level: str = "safe",
+    config: ConfigSource = None,
+    methods: Iterable[Method] = (),
+    skip: Iterable[str] = (),
+    pretrained: bool | None = None,
+    clip_norm: float | None = None,
+) -> Plan:
+    """Arguments override the config's section `recipe`, or add to it."""
+    if not isinstance(pretrained, bool | None):
+        raise ConfigTypeError(f"pretrained must be True, False or None, got {pretrained!r}.")
+    extra = _checked_methods(methods)
+    skipped = _checked_skips(skip, extra)
+    resolved = resolve(level, config)
+    recipe = resolved.config.recipe
+    skipped += _checked_skips(recipe.skip, extra)
+    extra = [*(_method_named(*entry) for entry in recipe.methods.items()), *extra]
+    if (clip_norm := recipe.clip_norm if clip_norm is None else clip_norm) is not None:
+        extra.append(ClipNorm(clip_norm))
+    chosen, left_out = _choose(resolved, extra, skipped)
+    return Plan(resolved, chosen, left_out, recipe.pretrained if pretrained is None else pretrained)
+
+
+def _method_named(name: str, arguments: dict[str, Any]) -> Method:
+    kinds: dict[str, Any] = {kind.name: kind for kind in METHOD_KINDS}
+    if name not in kinds:
+        raise ConfigError(f"Unknown method {name!r} in recipe.methods. {suggest(name, kinds)}")
+    try:
+        inspect.signature(kinds[name].__init__).bind(None, **arguments)
+    except TypeError as error:
+        raise ConfigError(
+            f"recipe.methods.{name} cannot take {arguments!r:.80}: {error}."
+        ) from None
+    method: Method = kinds[name](**arguments)
+    return method
+
+
+def _choose(
+    resolved: Resolved, extra: list[Method], skipped: list[str]
+) -> tuple[list[Method], dict[str, str]]:
+    """The run's methods, and the reasons for those that are left out."""
+    chosen = {method.name: method for method in [*methods_for(resolved), *extra]}
+    reasons = dict.fromkeys(skipped, "named in skip")
+    if "less_bn" in skipped and all(method.name != "fn_head" for method in extra):
+        reasons.setdefault("fn_head", "part of less_bn, which is named in skip")
+    reasons = overridden([m for name, m in chosen.items() if name not in reasons]) | reasons
+    left_out = {name: reason for name, reason in reasons.items() if chosen.pop(name, None)}
+    if resolved.level == "fast":
+        off = [kind.name for kind in ELECTIVES if not getattr(resolved.config, kind.name).use]
+        left_out |= {name: "turned off in the config" for name in off if name not in chosen}
+    return list(chosen.values()), left_out
+
+
+def _checked_methods(methods: Iterable[Method]) -> list[Method]:
+    given = list(methods) if isinstance(methods, Iterable) else [methods]
+    for method in given:
+        if not isinstance(method, Method) or not hasattr(method, "name"):
+            raise ConfigTypeError(
+                f"methods takes objects such as sooner.methods.Centralization(), got {method!r}."
+            )
+    names = [method.name for method in given]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"methods holds {twice[0]!r} twice. Keep one.")
+    return given
+
+
+def _checked_skips(skip: Iterable[str], extra: list[Method]) -> list[str]:
+    names = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
+    known = [*METHOD_NAMES, *(method.name for method in extra)]
+    for name in names:
+        if not isinstance(name, str):
+            raise ConfigTypeError(f"skip takes the names of methods, got {name!r}.")
+        if name not in known:
+            raise ConfigError(f"Unknown method {name!r} in skip. {suggest(name, known)}")
+    return names
