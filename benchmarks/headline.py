@@ -84,7 +84,7 @@ class _Row:
             return dataclasses.replace(arm, rival_rate=rate)
 
         steps, rate = round(self.steps / 2), _TORCH_MUON_RATE
-        if self.searches:
+        if self.searches and label not in dict(self.options.lengths):
             rate = best_rate(lambda rate: self._merit(label, at(rate), steps, self.rate), rate)
         return self._contender(label, at(rate), 0.5)
 

@@ -74,12 +74,14 @@ class Gain:
     steps: int
 
 
+def _margin(values: Sequence[float]) -> float:
+    """Half the width of the interval of their mean, by Student's t."""
+    factor = float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(values) - 1))
+    return factor * statistics.stdev(values) / math.sqrt(len(values))
+
+
 def is_clearly_positive(values: Sequence[float]) -> bool:
-    """By a one-sided t-test."""
-    margin = (
-        stats.t.ppf(_CONFIDENCE, len(values) - 1) * statistics.stdev(values) / len(values) ** 0.5
-    )
-    return bool(statistics.fmean(values) > margin)
+    return statistics.fmean(values) > _margin(values)
 
 
 def gain_of(curve: Curve, points: Sequence[Point], plain_seconds: Sequence[float]) -> Gain | None:
@@ -95,11 +97,8 @@ def gain_of(curve: Curve, points: Sequence[Point], plain_seconds: Sequence[float
         math.log(plain / point.seconds) + curve.elasticity * credit
         for plain, point, credit in zip(plain_seconds, points, credits, strict=True)
     ]
-    mean, credit, count = statistics.fmean(gains), statistics.fmean(credits), len(gains)
-    from_seeds = (
-        stats.t.ppf((1 + _CONFIDENCE) / 2, count - 1) * statistics.stdev(gains) / count**0.5
-    )
+    mean, credit = statistics.fmean(gains), statistics.fmean(credits)
     from_slope = 2 * abs(credit) * min(curve.slope_error / curve.slope, 5) if credit else 0.0
-    margin = math.hypot(from_seeds, from_slope)
+    margin = math.hypot(_margin(gains), from_slope)
     ratio, low, high = (math.exp(min(max(mean + side * margin, -9), 9)) for side in (0, -1, 1))
     return Gain(ratio, low, high, max(1, round(points[0].steps * math.exp(min(-credit, 2)))))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sooner.errors import ConfigError, ConfigTypeError, suggest, summarize
 
@@ -89,7 +89,7 @@ class TaskSource:
             module = self._import()
         finally:
             is_importing = False
-        task: Task
+        task: Any
         if self.name is None:
             task = pickle.loads(self.pickled)
         elif callable(getattr(module, self.name, None)):
@@ -100,7 +100,7 @@ class TaskSource:
                 f"{self.file.name} has no function {self.name!r}. {suggest(self.name, functions)}"
             )
         _require_three_arguments(task)
-        return task
+        return cast(Task, task)
 
     def _import(self) -> Any:
         if "." in self.module:
