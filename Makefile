@@ -11,6 +11,7 @@ test: .venv/dev.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest $(ARGS)
 
 chaos: .venv/dev.ready
@@ -33,6 +34,6 @@ benchmark: .venv/rivals.ready
 
 # Without their dependencies, so that they cannot replace the pinned build of torch.
 .venv/dev.ready: .venv/demo.ready
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[demo,dev]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[demo,dev,huggingface,lightning]"
 	$(BIN)/pip install --quiet --no-deps timm==1.0.32 torchvision==0.28.0
 	touch $@

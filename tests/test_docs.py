@@ -16,7 +16,7 @@ from support import sgd
 import sooner
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(language):
@@ -28,7 +28,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python") + blocks("diff"))
-def test_python_examples_run(code):
+def test_python_examples_run(code, capsys):
     model = small_resnet()
     optimizer = sgd(model)
     names = {
@@ -43,8 +43,11 @@ def test_python_examples_run(code):
         "config": {},
     }
     exec(re.sub(r"(?m)^[+ ]", "", code) if code.startswith(("+", " ")) else code, names)
-    assert isinstance(names["run"], sooner.Run)
-    assert names["run"].updates > 0 or "loader" not in code
+    if "ft.launch" in code:
+        assert "20 steps, 0 recoveries" in capsys.readouterr().err
+    else:
+        assert isinstance(names["run"], sooner.Run)
+        assert names["run"].updates > 0 or "loader" not in code
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

@@ -20,7 +20,7 @@ _HOMES = {
     "compare": "sooner.comparing.api",
     "Comparison": "sooner.comparing.comparison",
 }
-_SUBMODULES = ("compat", "errors", "ft", "functional", "methods")
+_SUBMODULES = ("compat", "errors", "ft", "functional", "integrations", "methods")
 
 
 def __getattr__(name: str) -> Any:

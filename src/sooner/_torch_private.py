@@ -129,6 +129,11 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
     return dict(module.named_children()).get("_orig_mod")
 
 
+def without_compiler(module: nn.Module) -> nn.Module:
+    inner = compiled_module(module)
+    return module if inner is None else inner
+
+
 def without_donated_buffers() -> AbstractContextManager[Any]:
     """Compile so that the backward pass can run twice, as `retain_graph=True` needs."""
     from torch._functorch import config

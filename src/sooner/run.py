@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sooner.engine.core import Engine
+from sooner.engine.protocol import STATUS
 from sooner.engine.tunable import Tunable
 from sooner.errors import ConfigError, warn
 from sooner.levels import share_of_usual_steps
 from sooner.methods import Averaging
 
-_STATUS = {True: "applied", False: "skipped", None: "pending"}
 _REPORT_WIDTH = 100
 
 
@@ -92,7 +92,7 @@ class Run:
     def as_dict(self) -> dict[str, Any]:
         """The report as plain values, for TensorBoard and the like."""
         engine = self._engine
-        rows = [(m.name, _STATUS[m.applied], m.detail) for m in engine.methods]
+        rows = [(m.name, STATUS[m.applied], m.detail) for m in engine.methods]
         rows += [(name, "skipped", reason) for name, reason in self._left_out.items()]
         methods = {name: {"status": status, "detail": detail} for name, status, detail in rows}
         return {

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from sooner.cli import comparing, demo
+from sooner.cli import comparing, demo, schema
 from sooner.errors import ConfigError, TaskError, printable
 
 _FAILED_TASK, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"sooner {version('sooner')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (demo, comparing):
+    for module in (demo, comparing, schema):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:

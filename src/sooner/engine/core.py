@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from sooner._torch_private import compiled_module
+from sooner.engine.accelerate import renew_step, unprepared
 from sooner.engine.budget import Budget
 from sooner.engine.exchange import Exchange
 from sooner.engine.optimizers import OptimizerWrapper, parameters_of, require_optimizer
@@ -57,6 +58,7 @@ class Engine:
         bucket_starts: int | Sequence[int] | None = None,
     ) -> None:
         require_optimizer(optimizer)
+        self._given_optimizer, optimizer = optimizer, unprepared(optimizer)
         self.workers, self.exchange = Workers(self), Exchange(self, bucket_starts)
         self.compiled_by_user = False
         self.model = None if model is None else self._unwrap(model)
@@ -127,7 +129,9 @@ class Engine:
             method.applied, method.detail = Method.applied, Method.detail
             method.set_up()
         self.exchange.set_up()
+        self.cleanup.callback(renew_step, self._given_optimizer)
         self.steps = Steps(self)
+        renew_step(self._given_optimizer)
         StateCarrier(self)
         if self.model is None:
             return

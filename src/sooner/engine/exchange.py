@@ -36,6 +36,8 @@ class Exchange:
         self.node_size: int | None = None
         # Why DDP goes on averaging for itself although a method would send less.
         self.obstacle: str | None = None
+        # One that only a framework knows of.
+        self.known_obstacle: str | None = None
         self._ddp: DistributedDataParallel | None = None
         self._connected = ExitStack()
         self._is_in_charge = False
@@ -78,7 +80,7 @@ class Exchange:
         is_wanted = self._is_in_charge or self.bucket_starts is not None
         if not is_wanted and not any(m.applied and m.saves_traffic for m in engine.methods):
             return False
-        self.obstacle = self._lasting_obstacle or own_reduction_of(ddp)
+        self.obstacle = self.known_obstacle or self._lasting_obstacle or own_reduction_of(ddp)
         if self.obstacle and self.node_size:
             raise ConfigError(
                 f"AdaSum must average gradients in DDP's place, and cannot, since {self.obstacle}. "

@@ -26,10 +26,14 @@ class _Forward:
         self.inner: Callable[..., Any] = module.forward
         self.inner_was_on_instance = "forward" in vars(module)
         self.around: Around | None = around
+        self.module = module
         # Trainers pick a dataset's columns by the signature of `forward`.
         functools.update_wrapper(self, self.inner, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), ())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate binds this to the model once more when it takes its autocast off.
+        if args and args[0] is self.module:
+            args = args[1:]
         if self.around is None:
             return self.inner(*args, **kwargs)
         return self.around(self.inner, args, kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,10 @@ from sooner.engine.boundary import eager_events
 from sooner.engine.frozen import FrozenParameters
 from sooner.engine.interception import Around, intercept_forward, keep_copies_plain
 from sooner.engine.probe import Probe
-from sooner.engine.protocol import Call, Method, Stage
+from sooner.engine.protocol import STATUS, Call, Method, Stage
 from sooner.engine.sharding import BeforeGathering
 from sooner.engine.support import refuse_late_sharding
+from sooner.engine.team import is_first_rank
 from sooner.engine.tunable import Tunable
 from sooner.engine.tuning import tune
 from sooner.errors import warn
@@ -29,6 +31,7 @@ from sooner.graph.sandbox import Inputs
 if TYPE_CHECKING:
     from sooner.engine.core import Engine
 
+logger = logging.getLogger("sooner")
 _backward_tracker = ModuleTracker()
 
 
@@ -117,6 +120,8 @@ class ForwardPasses:
         for method in self._watchers:
             method.prepare(probe)
         tune(self._watchers, probe)
+        for method in self._engine.methods if is_first_rank() else ():
+            logger.info("%s %s: %s", STATUS[method.applied], method.name, method.detail)
 
     def probe(self, forward: Callable[..., Any], inputs: Inputs) -> Probe:
         return Probe(self._model, forward, inputs, self._engine.workers.agree, self._rehearse)

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from sooner.engine.trials import Trials
 
 
+# The report's words for `Method.applied`.
+STATUS = {True: "applied", False: "skipped", None: "pending"}
+
+
 class Stage(enum.IntEnum):
     """At every event, methods act in this order, and in the order given within a stage."""
 

@@ -15,6 +15,10 @@ def refuse_unsupported(model: nn.Module) -> None:
             f"A {type(model).__name__} cannot be boosted. Pass the plain module; "
             "for several GPUs, wrap it in DistributedDataParallel."
         )
+    if type(model).__module__.startswith("deepspeed"):
+        raise ConfigError(
+            "DeepSpeed takes over the optimizer, so it cannot be boosted. Use DDP or FSDP2."
+        )
     fsdp = sys.modules.get("torch.distributed.fsdp")  # nothing is sharded unless it was imported
     if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
         raise NotImplementedError(

@@ -22,6 +22,10 @@ def has_workers() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def is_first_rank() -> bool:
+    return not has_workers() or dist.get_rank() == 0
+
+
 def subgroup(parent: Any, global_ranks: Sequence[int]) -> Any:
     """Only the members take part in making it. It is made once, however many runs ask."""
     ranks = tuple(global_ranks)

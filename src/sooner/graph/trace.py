@@ -49,6 +49,8 @@ class Trace:
     stochastic: set[nn.Module] = field(default_factory=set)
     # Parameters inside reentrant checkpoints, which the outer autograd graph does not hold.
     reentrant: set[nn.Parameter] = field(default_factory=set)
+    # Whether every use of a parameter was under autocast, as when `forward` is wrapped in it.
+    is_autocast: bool | None = None
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -163,6 +165,8 @@ class _Recorder(TorchFunctionMode):
             source.users.append(op)
             if source.parameter is not None:
                 self._first_sight(source.parameter)
+                is_autocast = torch.is_autocast_enabled(source.parameter.device.type)
+                self.trace.is_autocast = is_autocast and self.trace.is_autocast is not False
                 if not torch.is_grad_enabled():
                     self.trace.reentrant.add(source.parameter)
         for tensor in outputs:

@@ -31,7 +31,7 @@ class Bfloat16(Tunable):
         dtypes = {p.dtype for p in probe.model.parameters() if p.is_floating_point()}
         if others := dtypes - {torch.float32}:
             return f"the model has {others.pop()} weights, so its precision is left to it"
-        if in_autocast_block():
+        if in_autocast_block() or trace.is_autocast:
             return "your own autocast block decides the precision"
         return None
 

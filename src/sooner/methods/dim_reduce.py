@@ -8,16 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sooner.config.schema import DimReduceSection, validate
 from sooner.engine.buckets import pieces_of
 from sooner.engine.protocol import Method, Stage, Update
 from sooner.engine.trials import Trials
-from sooner.errors import ConfigError
+from sooner.errors import ConfigError, ConfigTypeError, real_number, whole_number
 from sooner.functional.subspace import bfgs_inverse
 from sooner.subspace.basis import find_basis
 
 _SAMPLED_COLUMNS = 64
 PathLike = str | os.PathLike[str]
+
+
+def _share(name: str, value: float) -> float:
+    if real_number(name, value, zero_allowed=True) > 1:
+        raise ConfigError(f"{name} must be at most 1, got {value!r}.")
+    return float(value)
+
+
+def _path(name: str, value: PathLike | None) -> Path | None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise ConfigTypeError(f"{name} must be a path, got {value!r:.80}.")
+    return None if value is None else Path(value).expanduser()
 
 
 class DimReduce(Method):
@@ -43,23 +54,29 @@ class DimReduce(Method):
         weight_load_dir: PathLike | None = None,
         timeout: int = 1800,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name != "self"}
-        self.settings = validate(DimReduceSection, given, "dim_reduce.")
+        self.rho, self.gamma, self.sigma = (
+            _share("rho", rho),
+            _share("gamma", gamma),
+            _share("sigma", sigma),
+        )
+        self.alpha = real_number("alpha", alpha, zero_allowed=True)
+        self.n_components = whole_number("n_components", n_components, minimum=1)
+        self._path, self._folder = (
+            _path("pca_mat_path", pca_mat_path),
+            _path("weight_load_dir", weight_load_dir),
+        )
+        self._timeout = real_number("timeout", timeout)
 
     def set_up(self) -> None:
-        settings, trained = self.settings, self.engine.trained_parameters()
+        trained = self.engine.trained_parameters()
         self._weights: list[Tensor] = list(trained)
         if not trained or any(not p.is_floating_point() for p in trained):
             raise ConfigError(
                 "dim_reduce needs real-valued weights to train. Skip it for this model."
             )
-        path, folder = (
-            None if text is None else Path(text).expanduser()
-            for text in (settings.pca_mat_path, settings.weight_load_dir)
-        )
         shapes = {name: tuple(p.shape) for p, name in trained.items()}
-        size = settings.n_components
-        self._basis = find_basis(shapes, size, path, folder, settings.timeout).float()
+        size = self.n_components
+        self._basis = find_basis(shapes, size, self._path, self._folder, self._timeout).float()
         sample = self._basis[:, :: max(1, self._basis.shape[1] // _SAMPLED_COLUMNS)]
         self._basis_id = hashlib.sha256(sample.contiguous().numpy().tobytes()).hexdigest()[:12]
         self.inverse_hessian = torch.eye(size, dtype=torch.float64)
@@ -76,8 +93,7 @@ class DimReduce(Method):
         )
 
     def shared_settings(self) -> dict[str, Any]:
-        numbers = self.settings.model_dump(exclude={"pca_mat_path", "weight_load_dir", "timeout"})
-        return {**numbers, "basis": self._basis_id}
+        return {**super().shared_settings(), "basis": self._basis_id}
 
     def gradients_ready(self, update: Update) -> None:
         assert update.trials is not None
@@ -104,16 +120,16 @@ class DimReduce(Method):
         if size:
             self.inverse_hessian, self._last_gradient = inverse, reduced
             self._last_step, self._accepted = size * direction, self._accepted + 1
-        self._residual.mul_(self.settings.gamma).add_(gradient.sub_(explained))
-        self._place(start, move.mul_(size).sub_(self._residual, alpha=self.settings.alpha), 1.0)
+        self._residual.mul_(self.gamma).add_(gradient.sub_(explained))
+        self._place(start, move.mul_(size).sub_(self._residual, alpha=self.alpha), 1.0)
         self._report()
 
     def _search(
         self, trials: Trials, start: list[Tensor], move: Tensor, loss: float, slope: float
     ) -> float:
-        for size in (1.0, self.settings.rho):
+        for size in (1.0, self.rho):
             self._place(start, move, size)
-            if trials.present_loss() < loss + self.settings.sigma * size * slope:
+            if trials.present_loss() < loss + self.sigma * size * slope:
                 return size
         return 0.0
 

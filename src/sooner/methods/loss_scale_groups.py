@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sooner.config.schema import LossScaleSection, validate
 from sooner.engine.optimizers import parameters_of, runs_line_search
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Call, Method, Stage, Update
-from sooner.errors import ConfigError, suggest
+from sooner.errors import ConfigError, real_number, suggest, whole_number
 from sooner.graph.nested import map_tensors, tensors_in
 from sooner.graph.scaling import ScaledPass
 
@@ -38,9 +37,16 @@ class LossScaleGroups(Method):
         groups: int | Sequence[str] | None = None,
         initial_scale: float | Sequence[float] = 2.0**14,
     ) -> None:
-        given = {"groups": groups, "initial_scale": initial_scale}
-        settings = validate(LossScaleSection, given, "loss_scale_group.")
-        self.groups, self.initial_scale = settings.groups, settings.initial_scale
+        self.groups: int | list[str] | None = None
+        if isinstance(groups, list | tuple) and groups and all(isinstance(g, str) for g in groups):
+            self.groups = list(groups)
+        elif groups is not None:
+            self.groups = whole_number("groups, unless it lists modules,", groups, minimum=1)
+        self.initial_scale: float | list[float] = (
+            [real_number("initial_scale", scale) for scale in initial_scale]
+            if isinstance(initial_scale, list | tuple) and initial_scale
+            else real_number("initial_scale", initial_scale)
+        )
         count = len(self.groups) if isinstance(self.groups, list) else self.groups
         if not isinstance(self.initial_scale, list):
             self._initial = [self.initial_scale] * (count or _USUAL_GROUPS)

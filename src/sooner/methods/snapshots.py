@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from sooner.engine.protocol import Method, Stage
-from sooner.engine.team import has_workers
+from sooner.engine.team import is_first_rank
 from sooner.errors import ConfigError, ConfigTypeError, whole_number
 from sooner.shards import whole
 
@@ -51,7 +50,7 @@ class Snapshots(Method):
             return
         weights = {name: whole(p.detach()) for p, name in engine.trained_parameters().items()}
         team = engine.workers.team
-        if team.rank if team else has_workers() and dist.get_rank():
+        if team.rank if team else not is_first_rank():
             return
         path = self.dir / f"snapshot-{engine.updates:09}.pt"
         partial = path.with_name(f".{path.name}")

@@ -60,7 +60,7 @@ def _build_once(
                 build_basis(files, shapes, n_components, path)
     except filelock.Timeout:
         raise TimeoutError(
-            f"Another worker did not finish {str(path)!r} in {timeout} s. Raise the timeout."
+            f"Another worker did not finish {str(path)!r} in {timeout:g} s. Raise the timeout."
         ) from None
     except OSError as error:
         raise ConfigError(

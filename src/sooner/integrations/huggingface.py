@@ -1,0 +1,52 @@
+"""`boost` inside Hugging Face's Trainer."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from sooner._torch_private import without_compiler
+from sooner.errors import ConfigError
+from sooner.integrations.staged import Habits, StagedBoost
+from sooner.run import Run
+
+
+class HuggingFaceCallback(TrainerCallback):
+    """Takes the arguments of `sooner.boost`, and finds `total_steps` itself.
+
+    Once training has begun, `run` holds the `Run`.
+    """
+
+    def __init__(self, level: str = "safe", **options: Any) -> None:
+        self._staged = StagedBoost(level, options)
+        self.run: Run | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        _refuse_unsupported(args)
+        model = objects["model"]
+        self._staged.operate(without_compiler(model), objects.get("optimizer"))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        _refuse_unsupported(args)
+        habits = Habits(
+            steps=state.max_steps,
+            accumulates=args.gradient_accumulation_steps > 1,
+            clips=bool(args.max_grad_norm),
+            compiles=bool(args.torch_compile),
+            is_distributed=args.world_size > 1,
+        )
+        model = without_compiler(objects["model"])
+        self.run = self._staged.boost(
+            model, objects["optimizer"], habits, resumes=state.global_step > 0
+        )
+
+
+def _refuse_unsupported(args: Any) -> None:
+    if args.deepspeed:
+        raise ConfigError(
+            "DeepSpeed takes over the optimizer, so it cannot be boosted. Use DDP or FSDP2."
+        )
+    if args.n_gpu > 1:
+        raise ConfigError(
+            "With several GPUs in one process, the Trainer uses DataParallel, which cannot be "
+            "boosted. Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+        )

@@ -1,0 +1,80 @@
+"""`boost` inside Lightning."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from torch import nn
+
+from sooner._torch_private import compiled_module, without_compiler
+from sooner.engine.core import engine_of
+from sooner.engine.optimizers import parameters_of
+from sooner.errors import ConfigError, suggest
+from sooner.integrations.staged import Habits, StagedBoost
+from sooner.run import Run
+
+
+class LightningCallback(Callback):
+    """Takes the arguments of `sooner.boost`, and finds `total_steps` itself.
+
+    It boosts the child that holds all of an optimizer's parameters, since `training_step` often
+    calls that directly, and otherwise the LightningModule. `module` names another submodule. Once
+    `fit` has begun, `runs` holds a `Run` for each optimizer, and `run` the first.
+    """
+
+    def __init__(self, level: str = "safe", *, module: str | None = None, **options: Any) -> None:
+        self._staged, self._module = StagedBoost(level, options), module
+        self.runs: list[Run] = []
+
+    @property
+    def run(self) -> Run | None:
+        return self.runs[0] if self.runs else None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for kind, name in ((DeepSpeedStrategy, "DeepSpeed"), (FSDPStrategy, "FSDP1")):
+            if isinstance(trainer.strategy, kind):
+                raise ConfigError(f'{name} cannot be boosted. Use strategy="ddp", or FSDP2.')
+        # In every stage, since a checkpoint fits only a model that is converted in the same way.
+        if trained := {p for p in pl_module.parameters() if p.requires_grad}:
+            self._staged.operate(self._network(pl_module, trained), None)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps = trainer.estimated_stepping_batches
+        habits = Habits(
+            steps=int(steps) if 0 < steps < math.inf else None,
+            accumulates=trainer.accumulate_grad_batches > 1,
+            clips=bool(trainer.gradient_clip_val),
+            compiles=any(compiled_module(module) is not None for module in pl_module.modules()),
+            is_distributed=trainer.world_size > 1,
+        )
+        networks = [self._network(pl_module, parameters_of(o)) for o in trainer.optimizers]
+        if len(set(networks)) < len(networks):
+            raise ConfigError(
+                "Two optimizers train the same module, and a module has one run. Give each "
+                "optimizer a child module of its own."
+            )
+        # Lightning loads the optimizers' state after this hook.
+        self.runs = [
+            self._staged.boost(network, optimizer, habits, resumes=False)
+            for network, optimizer in zip(networks, trainer.optimizers, strict=True)
+        ]
+        for engine in map(engine_of, trainer.optimizers):
+            if engine is not None and not pl_module.automatic_optimization:
+                engine.exchange.known_obstacle = "Lightning drives it under manual optimization"
+
+    def _network(self, pl_module: nn.Module, parameters: Collection[Any]) -> nn.Module:
+        modules = dict(pl_module.named_modules())
+        if self._module is not None and self._module not in modules:
+            raise ConfigError(
+                f"There is no module {self._module!r}. {suggest(self._module, modules)}"
+            )
+        holders = (
+            child
+            for child in pl_module.children()
+            if type(child).forward is not nn.Module.forward
+            and set(child.parameters()) >= set(parameters)
+        )
+        network = next(holders, pl_module) if self._module is None else modules[self._module]
+        return without_compiler(network)

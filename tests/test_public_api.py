@@ -1,0 +1,84 @@
+"""What is exported stays: programs that were written against it must keep working."""
+
+import importlib
+import inspect
+import json
+import logging
+from pathlib import Path
+
+import torch
+from contract import batch
+from networks import small_resnet
+from support import assert_same, pinned, sgd
+
+import sooner
+from sooner.cli import main
+
+SNAPSHOT = Path(__file__).parent / "samples" / "public-api.json"
+MODULES = ("", ".compat", ".ft", ".functional", ".integrations", ".methods")
+
+
+def _parameters(function):
+    return [
+        str(p.replace(annotation=p.empty)) + " (keyword)" * (p.kind == p.KEYWORD_ONLY)
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def public_api():
+    """To record an addition: python tests/test_public_api.py"""
+    api = {}
+    for module in (importlib.import_module(f"sooner{name}") for name in MODULES):
+        for name in set(module.__all__) - {"Method"}:
+            item, path = getattr(module, name), f"{module.__name__}.{name}"
+            api[path] = _parameters(item.__init__ if inspect.isclass(item) else item)
+            # The events of a method are provisional.
+            has_members = inspect.isclass(item) and module.__name__ != "sooner.methods"
+            for key, member in vars(item).items() if has_members else ():
+                if not key.startswith("_"):
+                    api[f"{path}.{key}"] = _parameters(member) if inspect.isfunction(member) else []
+    return dict(sorted(api.items()))
+
+
+def test_the_public_api_is_as_recorded():
+    assert public_api() == json.loads(SNAPSHOT.read_text())
+
+
+def test_the_report_comes_as_a_dict_a_page_and_a_log(caplog):
+    model = small_resnet()
+    run = sooner.boost(model, sgd(model), config=pinned(channels_last=True))
+    with caplog.at_level(logging.INFO, "sooner"):
+        model(batch(0)[0])
+    assert "applied channels_last: pinned in the config" in caplog.messages
+    assert json.loads(json.dumps(run.as_dict()))["methods"]["channels_last"]["status"] == "applied"
+    assert "level &#x27;safe&#x27;" in run._repr_html_()
+
+
+def test_the_schema_has_every_section_and_allows_comments(capsys):
+    assert main(["schema"]) == 0
+    schema = json.loads(capsys.readouterr().out)
+    assert {"//", "recipe", "grad_freeze", "muon"} <= schema["properties"].keys()
+    assert schema["$defs"]["FreezeSection"]["properties"]["freeze_p"]["maximum"] == 1
+
+
+def test_a_boosted_model_saves_exports_and_loads_into_its_plain_class(transformers, tmp_path):
+    config = transformers.GPT2Config(
+        32, 8, 16, 2, 2, bos_token_id=0, eos_token_id=0, use_cache=False
+    )
+    model, tokens = transformers.GPT2LMHeadModel(config), torch.arange(32).view(4, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    run = sooner.boost(model, optimizer, "fast", config={"muon": {}}, total_steps=2)
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    model.eval().save_pretrained(tmp_path)
+    expected = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)(tokens).logits
+    assert "muon" in run.applied
+    assert_same(model(tokens).logits, expected)
+    torch.testing.assert_close(
+        torch.export.export(model, (tokens,)).module()(tokens).logits, expected
+    )
+
+
+if __name__ == "__main__":
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in public_api().items())
+    SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
