@@ -4,6 +4,7 @@ import faulthandler
 import math
 import signal
 import time
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from sooner._boost import boost
 from sooner.comparing.recipes import Recipe
 from sooner.comparing.tasks import Task, TaskSource, sources_beside
 from sooner.comparing.worker import Misuse
+from sooner.engine.accelerate import unprepared
 from sooner.engine.core import engine_of
 from sooner.engine.tunable import Tunable
 from sooner.graph.randomness import Generators
@@ -30,6 +32,8 @@ class Booster:
         self._recipe, self._steps, self._seed = recipe, steps, seed
         self.runs: list[tuple[Run, Optimizer]] = []
         self.started = math.nan
+        # Also those without a gradient, which are no updates.
+        self.steps_seen: Counter[Optimizer] = Counter()
 
     def __call__(self, model: nn.Module, optimizer: Optimizer, **own: Any) -> Run:
         if chosen := sorted(own.keys() & {"level", "config", "methods", "skip"}):
@@ -40,6 +44,7 @@ class Booster:
             self.started = time.perf_counter()
         options = {"seed": self._seed, **own, **self._recipe, "total_steps": self._steps}
         self.runs.append((boost(model, optimizer, **options), optimizer))
+        unprepared(optimizer).register_step_post_hook(lambda own, *_: self.steps_seen.update([own]))
         return self.runs[-1][0]
 
 
@@ -66,7 +71,7 @@ def measure(
         score = math.nan
     seconds = time.perf_counter() - booster.started
     engines = [engine for _, optimizer in booster.runs if (engine := engine_of(optimizer))]
-    updates = max(run.updates for run, _ in booster.runs)
+    updates = max([*(run.updates for run, _ in booster.runs), *booster.steps_seen.values()])
     window = max((engine.calls_per_update for engine in engines), default=1)
     if (
         min(abs(made - steps) for made in (updates, updates * window))

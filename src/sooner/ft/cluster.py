@@ -70,6 +70,6 @@ class Cluster:
         self.stop_requested_at = self.stop_requested_at or time.monotonic()
 
 
-# Set by `launch`, and by rank 0's latest job.
+# Both are set under `launch`, which prints the summaries at the end.
 current: Cluster | None = None
-closing_summary: Callable[[], str] | None = None
+summaries: list[Callable[[], str]] | None = None

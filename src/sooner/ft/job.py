@@ -89,8 +89,8 @@ class Job:
         self._supervisor = Supervisor(self._cluster, connection, self._progress, folder, keep)
         self._committer = Committer(self._supervisor, updater, every, skips_nan=on_nan == "skip")
         self._supervisor.recover()
-        if self.rank == 0:
-            cluster.closing_summary = self.summary
+        if self.rank == 0 and cluster.summaries is not None:
+            cluster.summaries.append(self.summary)
 
     @property
     def step(self) -> int:

@@ -87,9 +87,11 @@ def launch(
 
 
 def _run(main: Callable[[], Any]) -> None:
+    summaries: list[Callable[[], str]] = []
+    cluster.summaries = summaries
     try:
         main()
     finally:
-        summarize, cluster.closing_summary = cluster.closing_summary, None
-        if summarize is not None:
-            print(summarize(), file=sys.stderr)
+        cluster.summaries = None
+        for summary in summaries:
+            print(summary(), file=sys.stderr)
