@@ -4,6 +4,7 @@ Each batch is fetched under a seed of its own. A loader's saved position would n
 the generators of its workers.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -99,6 +100,7 @@ class Batches:
     def close(self) -> None:
         """Ends the workers. The next batch starts new ones."""
         self._iterator = None
+        atexit.unregister(self.close)
 
     def take(self) -> list[Any]:
         """One step's."""
@@ -107,6 +109,9 @@ class Batches:
     def _next(self) -> Any:
         if self._iterator is None:
             self._iterator = self._open()
+            if self._loader.num_workers:
+                # Python would otherwise send them SIGTERM at its exit, and wait for ever.
+                atexit.register(self.close)
         try:
             batch = next(self._iterator)
         except BaseException:
