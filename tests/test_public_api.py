@@ -12,6 +12,7 @@ from networks import small_resnet
 from support import assert_same, pinned, sgd
 
 import sooner
+from benchmarks.peers import import_peer
 from sooner.cli import main
 
 SNAPSHOT = Path(__file__).parent / "samples" / "public-api.json"
@@ -27,6 +28,7 @@ def _parameters(function):
 
 def public_api():
     """To record an addition: python tests/test_public_api.py"""
+    import_peer("torchvision")  # or Lightning, which imports it, could fail
     api = {}
     for module in (importlib.import_module(f"sooner{name}") for name in MODULES):
         for name in set(module.__all__) - {"Method"}:
