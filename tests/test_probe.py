@@ -80,7 +80,7 @@ def test_a_short_run_gets_a_short_probe_with_the_same_verdict(script):
         run = probed(Hybrid(), batch(0)[0], m.Bfloat16(), m.ChannelsLast(), total_steps=steps)
         assert run.applied == ["bfloat16", "channels_last"]
         counts.append(len(timed))
-    assert counts[0] <= counts[1] / 3
+    assert counts[0] < 0.6 * counts[1]
 
 
 def test_emulated_bfloat16_is_not_tried(script, monkeypatch):

@@ -64,9 +64,8 @@ def test_the_schema_has_every_section_and_allows_comments(capsys):
 
 
 def test_a_boosted_model_saves_exports_and_loads_into_its_plain_class(transformers, tmp_path):
-    config = transformers.GPT2Config(
-        32, 8, 16, 2, 2, bos_token_id=0, eos_token_id=0, use_cache=False
-    )
+    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model, tokens = transformers.GPT2LMHeadModel(config), torch.arange(32).view(4, 8)
     optimizer = torch.optim.AdamW(model.parameters())
     run = sooner.boost(model, optimizer, "fast", config={"muon": {}}, total_steps=2)

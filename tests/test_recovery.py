@@ -127,9 +127,10 @@ def test_a_job_that_must_stop_saves_first_and_resumes(tmp_path, unbroken, cause,
     assert_same(chaos.run(tmp_path, **plan).results(), unbroken(draws=True))
 
 
-def test_a_kill_in_mid_save_harms_no_checkpoint(tmp_path, unbroken):
+@pytest.mark.parametrize("every", [2, 100], ids=["periodic", "final"])
+def test_a_kill_in_mid_save_harms_no_checkpoint(tmp_path, unbroken, every):
     faults = [fault(rank, None, "save") for rank in range(3)]
-    outcome = chaos.run(tmp_path, faults=faults, job={"every": 2}, draws=True)
+    outcome = chaos.run(tmp_path, faults=faults, job={"every": every}, draws=True)
     assert_same(outcome.results(), unbroken(draws=True))
     assert outcome.causes()
     assert outcome.checkpoints()[-1] == "step-000000012"

@@ -117,16 +117,16 @@ class Job:
             scope.enter_context(self._cluster.noting_sigterm())
             scope.callback(self._leave_loop)
             vitals.is_stepping, vitals.is_replaceable = True, self._cluster.can_regroup
-            while True:
-                has_ended = self.step >= total or self._committer.is_stopping
-                # The last update is checked too, and a worker that dies after it is replaced.
-                if supervisor.is_broken or (has_ended and not supervisor.is_verified):
+            while self.step < total or supervisor.is_broken or supervisor.ending:
+                if self._committer.is_stopping:
+                    supervisor.ending = "SIGTERM"
+                if supervisor.is_broken:
                     supervisor.recover()
-                elif has_ended:
-                    break
-                else:
+                elif self.step < total and supervisor.ending != "SIGTERM":
                     yield from self._hand_out_step()
-            self._finish()
+                    supervisor.ending = "final" if self.step >= total else None
+                else:
+                    self._finish()
 
     def _hand_out_step(self) -> Iterator[Step]:
         progress, supervisor = self._progress, self._supervisor
@@ -145,13 +145,22 @@ class Job:
             self._journal.tally["useful"] += supervisor.step_began - began
 
     def _finish(self) -> None:
-        kind = "SIGTERM" if self._committer.is_stopping else "final"
-        self._supervisor.save(kind)
-        share, count = self._journal.useful_share, self._journal.tally["recoveries"]
-        self._journal.log_once(
-            "end", step=self.step, kind=kind, recoveries=count, useful_share=share
-        )
-        if self._committer.is_stopping:
+        """The last update is checked too, and a worker that dies over the last save is replaced."""
+        supervisor, journal = self._supervisor, self._journal
+        if not supervisor.is_verified:
+            return supervisor.recover()
+        kind = supervisor.ending or "final"
+        supervisor.save(kind)
+        if kind == "SIGTERM" or supervisor.wait_for_all():
+            supervisor.ending, count = None, journal.tally["recoveries"]
+            journal.log_once(
+                "end",
+                step=self.step,
+                kind=kind,
+                recoveries=count,
+                useful_share=journal.useful_share,
+            )
+        if kind == "SIGTERM":
             raise SystemExit(128 + signal.SIGTERM)
 
     def _leave_loop(self) -> None:

@@ -38,6 +38,8 @@ class Supervisor:
         self._checkpoints: Checkpoints | None = None
         # Whether the ranks must regroup, and whether they have compared states since the update.
         self.is_broken, self.is_verified = False, True
+        # "final" or "SIGTERM" while the loop ends. A replacement learns that from the others.
+        self.ending: str | None = None
         self.step_began = time.monotonic()
         # What has gone wrong on this rank since the last recovery, and how long that hid.
         vitals = cluster.vitals
@@ -72,6 +74,14 @@ class Supervisor:
         progress = self.progress
         if self._checkpoints is not None and progress.step:
             self._checkpoints.save(progress.step, progress.state, kind, in_background=in_background)
+
+    def wait_for_all(self) -> bool:
+        """False if a worker has failed instead."""
+        try:
+            gathered(self.connection.team, None)
+        except (RuntimeError, Interrupted):
+            self.fail()
+        return not self.is_broken
 
     def pause(self) -> None:
         """Ends the loader's workers, which hold this rank's sockets too, and a running save."""
@@ -136,7 +146,9 @@ class Supervisor:
                 "healing": now - times[2],
             }
             lost = now - self.step_began if self.is_broken else 0.0
-            reports = gathered(connection.team, (self._cause, seconds, lost, self.nan_replays))
+            reports = gathered(
+                connection.team, (self._cause, seconds, lost, self.nan_replays, self.ending)
+            )
         except (RuntimeError, Interrupted) as error:
             if isinstance(error, Unrecoverable) or not is_communication_error(error):
                 raise
@@ -160,7 +172,7 @@ class Supervisor:
 
     def _note_recovery(self, recovery: Recovery, reports: list[Any]) -> None:
         journal, step = self.progress.journal, self.progress.step or 0
-        causes, phases, losses, replays = zip(*reports, strict=True)
+        causes, phases, losses, replays, endings = zip(*reports, strict=True)
         faults = {rank: cause for rank, cause in enumerate(causes) if cause}
         faults |= dict.fromkeys(recovery.corrupted, "had corrupted weights or optimizer state")
         if faults or any(losses):
@@ -177,5 +189,6 @@ class Supervisor:
                     "no two workers hold the same state, so one that fails cannot be healed from "
                     "another. The job then goes back to its last checkpoint."
                 )
+        self.ending = "SIGTERM" if "SIGTERM" in endings else next(filter(None, endings), None)
         self.nan_replays, self._furthest = max(replays), max(self._furthest, step)
         self.is_broken, self.is_verified, self._cause, self._unnoticed = False, True, None, 0.0
