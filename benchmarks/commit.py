@@ -17,7 +17,7 @@ from sooner.ft.cluster import Cluster
 from sooner.ft.packing import broadcast_state
 from sooner.ft.replica import Replica
 
-_ROUNDS, _STEPS_A_ROUND = 20, 2
+_ROUNDS, _STEPS_A_ROUND = 50, 2
 # With momentum, 500 MB.
 _LAYERS, _WIDTH = 60, 1021
 

@@ -111,6 +111,12 @@ def _from_timm(name: str, **arguments: object) -> nn.Module:
     return import_peer("timm").create_model(name, num_classes=10, **arguments)
 
 
+def _image_model() -> nn.Module:
+    options = {"num_labels": 10, "ignore_mismatched_sizes": True}
+    models = import_peer("transformers").AutoModelForImageClassification
+    return models.from_pretrained("microsoft/resnet-50", **options).train()
+
+
 def _language_model() -> nn.Module:
     return import_peer("transformers").AutoModelForCausalLM.from_pretrained(_LANGUAGE_MODEL).train()
 
@@ -130,5 +136,6 @@ TASKS = {
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
     "distilgpt2": Task(_language_model, adamw, 2e-4, _TOKENS, 4, 30, is_held_out=True),
+    "resnet50": Task(_image_model, adamw, 1e-3, _FASHION, 64, 100, is_held_out=True),
 }
 TRAINABLE: dict[str, Workload | Task] = {**WORKLOADS, **TASKS}

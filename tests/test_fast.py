@@ -99,6 +99,14 @@ def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rat
     assert all(moves("layer3.1.conv2.weight"))
 
 
+def test_a_pretrained_transformer_gets_no_method_that_changes_its_result():
+    model = GPT(16, 2, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    run = sooner.boost(model, optimizer, "fast", config=pinned(), total_steps=9, pretrained=True)
+    step(model, optimizer, TOKENS)
+    assert run.applied == ["schedule"]
+
+
 def test_initialisation_shrinks_branches_and_not_shortcuts():
     model = small_resnet()
     only(m.Initialisation(), model)

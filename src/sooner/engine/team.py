@@ -2,7 +2,7 @@
 
 import io
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -69,9 +69,13 @@ class Team:
         self.wait(dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))
         return tensor
 
-    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+    def all_gather(
+        self, tensor: Tensor, meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Tensor]:
         rows = [torch.empty_like(tensor) for _ in range(self.size)]
-        self.wait(dist.all_gather(rows, tensor, group=self.group, async_op=True))
+        work = dist.all_gather(rows, tensor, group=self.group, async_op=True)
+        meanwhile()
+        self.wait(work)
         return rows
 
     def transfer(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:

@@ -1,5 +1,6 @@
 """The barrier before each update: all ranks tell their state, and then all update or none does."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sooner.engine.team import encode
@@ -29,8 +30,9 @@ class Committer:
         progress, updater, connection = self._progress, self._updater, self._connection
         is_finite = updater.is_finite()
         checksum = progress.replica.checksum() if connection.replicas > 1 else 0
-        updater.average(connection.averagers)
-        own, records = self._exchange(is_finite, checksum)
+        own, records = self._exchange(
+            is_finite, checksum, lambda: updater.average(connection.averagers)
+        )
         pairs = zip(connection.parts, records, strict=True)
         if len({(part, r.step, r.checksum) for part, r in pairs}) > len(set(connection.parts)):
             self.supervisor.fail()
@@ -47,13 +49,15 @@ class Committer:
         self._advance(own, records)
         return True, False
 
-    def _exchange(self, is_finite: bool, checksum: int) -> tuple[dict[str, Any], list[Record]]:
+    def _exchange(
+        self, is_finite: bool, checksum: int, meanwhile: Callable[[], None] = lambda: None
+    ) -> tuple[dict[str, Any], list[Record]]:
         progress, supervisor = self._progress, self.supervisor
         own, wants_stop = progress.own.capture(), supervisor.cluster.stop_requested_at is not None
         record = Record(
             progress.step or 0, is_finite, wants_stop, checksum, supervisor.nan_replays, encode(own)
         )
-        return own, record.exchange(self._connection.team, progress.record_bytes)
+        return own, record.exchange(self._connection.team, progress.record_bytes, meanwhile)
 
     def _advance(self, own: dict[str, Any], records: list[Record]) -> None:
         progress = self._progress

@@ -1,11 +1,13 @@
 """What each rank has for itself: random generators, buffers, and its place in the data."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sooner.engine.buckets import pieces_of
 from sooner.ft.batches import Batches
 from sooner.graph.randomness import Generators
 from sooner.shards import local
@@ -26,22 +28,20 @@ class OwnState:
             or buffer.nbytes <= _LARGEST_UNSAVED_BUFFER
         ]
 
-    def _buffers(self) -> list[Tensor]:
-        """Looked up each time, since a module may assign a new tensor."""
-        buffers = (getattr(module, name) for module, name in self._places)
-        return [
-            local(buffer.detach()) for buffer in buffers if buffer is not None and buffer.numel()
-        ]
+    def _buffers(self) -> list[list[Tensor]]:
+        """By device and dtype. Looked up each time, since a module may assign a new tensor."""
+        alike: dict[Any, list[Tensor]] = defaultdict(list)
+        for module, name in self._places:
+            if (buffer := getattr(module, name)) is not None:
+                alike[buffer.device, buffer.dtype].append(local(buffer))
+        return list(alike.values())
 
+    @torch.no_grad()
     def capture(self) -> dict[str, Any]:
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for buffer in self._buffers():
-            by_device.setdefault(buffer.device, []).append(
-                buffer.contiguous().view(-1).view(torch.uint8)
-            )
+        joined = [torch.cat([b.ravel() for b in buffers]).cpu() for buffers in self._buffers()]
         return {
             "random": self.generators.states(),
-            "buffers": [torch.cat(parts).cpu() for parts in by_device.values()],
+            "buffers": joined,
             "data": self.batches.position,
         }
 
@@ -50,16 +50,12 @@ class OwnState:
         self.restore_buffers(state)
         self.batches.seek(state["data"])
 
+    @torch.no_grad()
     def restore_buffers(self, state: dict[str, Any]) -> None:
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for buffer in self._buffers():
-            by_device.setdefault(buffer.device, []).append(buffer)
-        for buffers, raw in zip(by_device.values(), state["buffers"], strict=True):
-            sizes = [buffer.nbytes for buffer in buffers]
-            if sum(sizes) != len(raw):
+        for buffers, flat in zip(self._buffers(), state["buffers"], strict=True):
+            if sum(buffer.numel() for buffer in buffers) != len(flat):
                 raise RuntimeError(
                     "A buffer of the model has changed its size, so it cannot be restored. Keep "
                     "such a cache in a plain attribute."
                 )
-            for buffer, part in zip(buffers, raw.split(sizes), strict=True):
-                buffer.copy_(part.clone().view(buffer.dtype).view(buffer.shape))
+            torch._foreach_copy_(buffers, pieces_of(flat.to(buffers[0].device), buffers))

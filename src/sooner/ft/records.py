@@ -1,5 +1,6 @@
 """What every rank tells all others before an update."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,9 +22,12 @@ class Record:
     # This rank's own state after the step, which outlives it here.
     own_state: Tensor
 
-    def exchange(self, team: Team | None, room: int) -> list["Record"]:
+    def exchange(
+        self, team: Team | None, room: int, meanwhile: Callable[[], None]
+    ) -> list["Record"]:
         """One all-gather. Every rank gives the same `room` for own states, in bytes."""
         if team is None:
+            meanwhile()
             return [self]
         length = len(self.own_state)
         if length > room:
@@ -42,7 +46,7 @@ class Record:
         padding = self.own_state.new_zeros(room - length + -room % 8)
         message = torch.cat([torch.tensor(numbers).view(torch.uint8), self.own_state, padding])
         records = []
-        for row in team.all_gather(message.to(team.device)):
+        for row in team.all_gather(message.to(team.device), meanwhile):
             head, body = row.cpu().split([8 * _NUMBERS, len(row) - 8 * _NUMBERS])
             step, finite, stop, checksum, replays, length = head.view(torch.int64).tolist()
             records.append(Record(step, bool(finite), bool(stop), checksum, replays, body[:length]))

@@ -1,6 +1,7 @@
 """The state that replicas share, and a checksum that tells whether they still do."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,20 +17,31 @@ from sooner.ft.packing import split
 from sooner.shards import as_shard_of, is_shard, local
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_SMALL_ELEMENTS = 1 << 14
 
 
+@torch.no_grad()
 def checksum(tensors: Iterable[Tensor]) -> int:
     """The raw bits, summed as wrapping integers. Any single flip changes it; a norm misses most."""
-    sums: dict[Any, list[Tensor]] = {}
+    alike: dict[Any, list[Tensor]] = defaultdict(list)
+    parts = []
     for tensor in tensors:
-        part = local(tensor.detach())
-        if part.layout == torch.strided and part.numel():
-            part = torch.view_as_real(part) if part.is_complex() else part
-            dtype = _INTEGERS[part.element_size()]
-            sums.setdefault((part.device, dtype), []).append(part.view(dtype).sum(dtype=dtype))
-    parts = [part for alike in sums.values() for part in torch.stack(alike).tolist()]
-    # Weighted by place, so that equal flips in two tensors do not cancel.
-    return sum((2 * index + 1) * part for index, part in enumerate(parts)) % (2**63 - 25)
+        part = tensor if type(tensor) in _PLAIN_TYPES else local(tensor)
+        if part.layout != torch.strided:
+            continue
+        # Small ones are joined, since a call costs more than their bytes.
+        if part.numel() < _SMALL_ELEMENTS:
+            alike[part.device, part.dtype].append(part.ravel())
+        else:
+            parts.append(part)
+    sums: dict[Any, list[Tensor]] = defaultdict(list)
+    for part in (*parts, *map(torch.cat, alike.values())):
+        real = torch.view_as_real(part) if part.is_complex() else part
+        dtype = _INTEGERS[real.element_size()]
+        sums[real.device, dtype].append(real.view(dtype).sum(dtype=dtype))
+    numbers = [number for same in sums.values() for number in torch.stack(same).tolist()]
+    return sum((2 * index + 1) * number for index, number in enumerate(numbers)) % (2**63 - 25)
 
 
 class Replica:
@@ -39,6 +51,8 @@ class Replica:
         self, model: nn.Module | None, optimizer: Optimizer, objects: Mapping[str, Any]
     ) -> None:
         self.model, self.optimizer, self.objects = model, optimizer, dict(objects)
+        held = set(parameters_of(optimizer))
+        self._untrained = [] if model is None else [p for p in model.parameters() if p not in held]
         for name, item in self.objects.items():
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise ConfigTypeError(
@@ -59,12 +73,11 @@ class Replica:
 
     def checksum(self) -> int:
         trained = parameters_of(self.optimizer)
-        weights = dict.fromkeys(
-            [*trained, *(self.model.parameters() if self.model is not None else ())]
-        )
         states = (self.optimizer.state.get(parameter, {}) for parameter in trained)
         slots = (value for state in states for _, value in sorted(state.items()))
-        return checksum([*weights, *(slot for slot in slots if isinstance(slot, Tensor))])
+        return checksum(
+            [*trained, *self._untrained, *(slot for slot in slots if isinstance(slot, Tensor))]
+        )
 
     def signature(self) -> str:
         """Equal for replicas that can load each other's state."""

@@ -13,7 +13,7 @@ from sooner.engine.probe import Probe
 from sooner.engine.protocol import Stage, Update
 from sooner.engine.rates import PeakRate, scale_step
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import norm_layers, weights_in
+from sooner.graph.roles import is_convolutional, norm_layers, weights_in
 from sooner.graph.trace import Trace
 from sooner.shards import whole
 
@@ -60,10 +60,12 @@ class NormTuning(Elective):
         layers = [layer for layer in norm_layers(trace) if layer[0] in trained]
         if not layers:
             return "the model trains no norm layer"
+        weights = weights_in(trace)
+        if self.is_automatic and not is_convolutional(weights):
+            return "it has shown a gain in convolutional networks only"
         self._norms = [p for layer in layers for p in layer if p in trained]
         if self._usual_scale is None:
             self._usual_scale = probe.agree(_root_mean_square([layer[0] for layer in layers]))
-        weights = weights_in(trace)
         remaining, self._resting = self.depth * sum(w.flops for w in weights.values()), []
         for parameter, weight in weights.items():
             remaining -= weight.flops

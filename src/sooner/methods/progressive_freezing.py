@@ -16,7 +16,7 @@ from sooner.engine.probe import Probe
 from sooner.engine.protocol import Stage, Update
 from sooner.engine.rates import scale_step
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import Weight, weights_in
+from sooner.graph.roles import Weight, is_convolutional, weights_in
 from sooner.graph.trace import Trace
 
 # The share of a run over which a layer's rate falls to zero.
@@ -67,8 +67,7 @@ class ProgressiveFreezing(Elective):
         if self.is_automatic:
             if self.engine.origin.is_pretrained:
                 return UNPROVEN_WHEN_PRETRAINED
-            convolutional = sum(weight.flops for p, weight in weights.items() if p.dim() > 2)
-            if 2 * convolutional <= sum(weight.flops for weight in weights.values()):
+            if not is_convolutional(weights):
                 return "it has shown a gain in convolutional networks only"
         self._sections = self._cut(trace, weights)
         if not self._sections:
