@@ -29,7 +29,7 @@ benchmark: .venv/rivals.ready
 .venv/rivals.ready: .venv/dev.ready
 	$(BIN)/pip install --quiet --no-deps mosaicml==0.32.1 torch_optimizer pytorch-ranger
 	$(BIN)/pip install --quiet $(TORCH) coolname tabulate py-cpuinfo importlib-metadata requests psutil \
-		torchmetrics torchft==0.2.0
+		torchmetrics torchft==0.2.0 "opentelemetry-sdk<1.40" "opentelemetry-exporter-otlp-proto-http<1.40"
 	touch $@
 
 # Without their dependencies, so that they cannot replace the pinned build of torch.
