@@ -30,7 +30,7 @@ def draw(measurements: dict[str, Any], path: Path) -> None:
             )
         axes.set(title=title, xlabel="time of the whole run (s)", ylabel=score, xlim=(0, None))
         axes.grid(alpha=0.25)
-        axes.legend(loc="center right", frameon=False)
+        axes.legend(loc="center right", facecolor="#eeeeee", framealpha=1)
     figure.savefig(path, dpi=110)
 
 

@@ -93,7 +93,8 @@ class StagedBoost:
             ("grad_accumulation", habits.accumulates),
             ("clip_norm", habits.clips),
         ):
-            if is_done and methods.pop(name, None):
+            if is_done and name in methods:
+                del methods[name]
                 warn(f"{name} is left out, since the trainer does that itself.")
                 skip.append(name)
         done = {method.name: method for method in self._operated.get(model, ())}
