@@ -26,6 +26,21 @@ def _parameters(function):
     ]
 
 
+def _members(kind):
+    """Inherited ones too, since torch copies `step` into a class when it first builds one."""
+    names = {key for base in kind.__mro__ if _is_ours(base) for key in vars(base)}
+    members = {key: inspect.getattr_static(kind, key) for key in names if not key.startswith("_")}
+    return {
+        key: _parameters(member) if inspect.isfunction(member) else []
+        for key, member in members.items()
+        if not inspect.isfunction(member) or _is_ours(member)
+    }
+
+
+def _is_ours(item):
+    return item.__module__.startswith("sooner")
+
+
 def public_api():
     """To record an addition: python tests/test_public_api.py"""
     import_peer("torchvision")  # or Lightning, which imports it, could fail
@@ -35,14 +50,15 @@ def public_api():
             item, path = getattr(module, name), f"{module.__name__}.{name}"
             api[path] = _parameters(item.__init__ if inspect.isclass(item) else item)
             # The events of a method are provisional.
-            has_members = inspect.isclass(item) and module.__name__ != "sooner.methods"
-            for key, member in vars(item).items() if has_members else ():
-                if not key.startswith("_"):
-                    api[f"{path}.{key}"] = _parameters(member) if inspect.isfunction(member) else []
+            if inspect.isclass(item) and module.__name__ != "sooner.methods":
+                api |= {f"{path}.{key}": entry for key, entry in _members(item).items()}
     return dict(sorted(api.items()))
 
 
 def test_the_public_api_is_as_recorded():
+    assert public_api() == json.loads(SNAPSHOT.read_text())
+    model = small_resnet()
+    sooner.compat.FreezeOpt(sooner.compat.LARS(sgd(model), model=model))
     assert public_api() == json.loads(SNAPSHOT.read_text())
 
 
