@@ -3,10 +3,12 @@
 import tempfile
 
 import digits
+import torch
 from transformers import ResNetConfig, ResNetForImageClassification, Trainer, TrainingArguments
 
 from sooner.integrations import HuggingFaceCallback
 
+torch.manual_seed(0)
 sizes = {"embedding_size": 16, "hidden_sizes": [16, 32], "depths": [1, 1], "layer_type": "basic"}
 model = ResNetForImageClassification(ResNetConfig(num_channels=1, num_labels=10, **sizes))
 samples = [{"pixel_values": x, "labels": y} for x, y in digits.train_set()]

@@ -21,9 +21,10 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), 0.01)
 
 
+torch.manual_seed(0)
 model, boost = Classifier(), LightningCallback("fast")
 trainer = lightning.Trainer(
-    max_epochs=1, callbacks=[boost], logger=False, enable_checkpointing=False
+    max_epochs=2, callbacks=[boost], logger=False, enable_checkpointing=False
 )
 trainer.fit(model, DataLoader(digits.train_set(), 64, shuffle=True))
 

@@ -156,3 +156,13 @@ def test_models_that_cannot_take_it_are_skipped_with_the_reason(model, shape, re
     with pytest.warns(SoonerWarning, match=reason):
         assert_same(model(x), expected)
     assert run.applied == []
+
+
+def test_batch_norm_ends_a_short_run_with_the_statistics_of_full_images():
+    model = small_resnet()
+    norm, means = next(m for m in model.modules() if isinstance(m, nn.BatchNorm2d)), []
+    norm.register_forward_pre_hook(lambda _, args: means.append(args[0].detach().mean((0, 2, 3))))
+    optimizer, _ = resized(model, steps=12)
+    assert train(model, optimizer, 12)[-4:].count(32) == 3
+    torch.testing.assert_close(norm.running_mean, torch.stack(means[-3:]).mean(0))
+    assert norm.momentum == 0.1

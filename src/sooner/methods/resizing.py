@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sooner._torch_private import is_batch_norm
 from sooner.engine.elective import UNPROVEN_WHEN_PRETRAINED, Elective
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Call, Stage
@@ -25,6 +26,7 @@ _NOT_AN_INPUT = "its images could not be found among its inputs"
 _LEAST_PIXELS = 12
 # The share of the small-image time that the smallest size takes.
 _FIRST_STAGE = 2 / 3
+_CATCH_UP_UPDATES = 10
 
 
 class _FittedPositions(TorchFunctionMode):
@@ -75,6 +77,8 @@ class Resizing(Elective):
         self._scales: tuple[float, ...] = ()
         # The present pass's scale, and the size that it gave.
         self._scale, self._size = 1.0, (0, 0)
+        # Updates at full size since the last one on small images, while statistics catch up.
+        self._since_small: int | None = None
 
     def plan(self, probe: Probe, trace: Trace) -> str | None:
         self._installed.close()
@@ -137,6 +141,29 @@ class Resizing(Elective):
         call.is_temporary |= self._scale < 1
         if self._scale < 1 and not self._at_first_layer:
             call.args, call.kwargs = map_tensors(self._smaller, (call.args, call.kwargs))
+        if self._scale == 1 and self._since_small is not None and not call.rehearsing:
+            self._forget_small_statistics(call, 1 / (self._since_small + 1))
+
+    def _forget_small_statistics(self, call: Call, momentum: float) -> None:
+        """BatchNorm would take tens of steps for that, which a short run does not have left."""
+        call.is_temporary = True
+        for norm in filter(is_batch_norm, self.engine.model.modules()):
+            if isinstance(own := norm.momentum, float) and 0 < own < momentum:
+                call.scope.callback(setattr, norm, "momentum", own)
+                vars(norm)["momentum"] = momentum
+
+    def after_update(self) -> None:
+        if self._scale < 1:
+            self._since_small = 0
+        elif self._since_small is not None:
+            count = self._since_small + 1
+            self._since_small = count if count < _CATCH_UP_UPDATES else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"since_small": self._since_small}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._since_small = state.get("since_small")
 
     def _scale_at(self, progress: float) -> float:
         if progress >= self.until:
