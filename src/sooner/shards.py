@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sooner.functional.normalization import slice_means
+
 # A probe holds all weights and activations on each worker, which a sharded model may not allow.
 _GATHERED_BYTES_ON_CPU, _GATHERED_SHARE_OF_GPU = 1 << 31, 1 / 16
 
@@ -116,10 +118,9 @@ def norms(tensors: Sequence[Any]) -> Tensor:
 
 def local_slice_means(tensor: Any, axis: int) -> Tensor:
     """The whole tensor's mean over all axes but `axis`, shaped to broadcast over the local part."""
+    if not is_shard(tensor):
+        return slice_means(tensor, axis)
     axis %= tensor.dim()
     others = [index for index in range(tensor.dim()) if index != axis]
-    if not is_shard(tensor):
-        means: Tensor = tensor.mean(others, keepdim=True)
-        return means
     sums = summed_over_shards(tensor, local(tensor).sum(others, keepdim=True), except_axis=axis)
     return sums.div_(tensor.numel() // tensor.shape[axis])

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from sooner.engine.optimizers import OptimizerWrapper, require_optimizer
 from sooner.engine.team import gathered
 from sooner.errors import ConfigError, summarize, warn, whole_number, writable_folder
-from sooner.ft.checkpoints import Checkpoints, Layout
+from sooner.ft.checkpoints import Checkpoints, Layout, refuse_to_start_over
 from sooner.ft.cluster import Cluster, Unrecoverable
 from sooner.ft.journal import Journal
 from sooner.ft.packing import broadcast_state
@@ -136,11 +136,8 @@ class OptTFTWrapper(OptimizerWrapper):
             self._replica.load(state)
             self.steps = state["step"]
             checkpoints.set_damaged_aside()
-        elif checkpoints.damaged:
-            raise ConfigError(
-                f"No checkpoint can be used, as these are damaged: {checkpoints.damaged}. Put "
-                "back a good copy, or delete them to train from the start."
-            )
+        else:
+            refuse_to_start_over(checkpoints.damaged)
         return self.steps
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

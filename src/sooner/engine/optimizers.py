@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from sooner.shards import local
+from sooner.shards import local, norms
 
 Group = dict[str, Any]
 
@@ -149,6 +149,17 @@ def override(scope: ExitStack, group: Group, **options: Any) -> None:
     """Set options of a parameter group until `scope` closes."""
     scope.callback(group.update, {name: group[name] for name in options})
     group.update(options)
+
+
+def stored_values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> None:
+    """Torch's own clipping rejects sparse gradients."""
+    if values := [stored_values(p.grad) for p in parameters if p.grad is not None]:
+        norm = torch.linalg.vector_norm(norms(values))
+        scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:

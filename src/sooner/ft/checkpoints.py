@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,15 @@ class Layout:
     signature: str
     part: int = 0
     parts: int = 1
+
+
+def refuse_to_start_over(damaged: Mapping[Any, str]) -> None:
+    """Called when no checkpoint could be loaded. If there were any, starting anew loses work."""
+    if problems := {str(path): problem for path, problem in damaged.items()}:
+        raise ConfigError(
+            f"No checkpoint can be used, as these are damaged: {problems}. Put back a good "
+            "copy, or delete them to train from the start."
+        )
 
 
 class Checkpoints:

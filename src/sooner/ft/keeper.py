@@ -1,7 +1,6 @@
 """The process that torchrun watches. It forks the trainer, and another when that one fails."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
@@ -11,13 +10,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from sooner._system import die_with_parent
 from sooner.ft.vitals import Vitals, shared_vitals
 
 _POLL_SECONDS = 0.01
 # A longer pause of the keeper itself, as when the whole machine sleeps, is not held against anyone.
 _LONGEST_POLL_SECONDS = 0.25
 _MOST_DEATHS_IN_ONE_STEP = 5
-_PR_SET_PDEATHSIG = 1
 
 
 class Keeper:
@@ -100,8 +99,7 @@ class Keeper:
             os.setpgid(0, 0)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-            if sys.platform == "linux":
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent()
             threading.Thread(target=self._beat, args=(keeper,), daemon=True).start()
             train(self._vitals)
             status = 0

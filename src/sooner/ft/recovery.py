@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sooner.engine.team import Team, encode, gathered
 from sooner.errors import ConfigError
-from sooner.ft.checkpoints import Checkpoints
+from sooner.ft.checkpoints import Checkpoints, refuse_to_start_over
 from sooner.ft.cluster import Unrecoverable
 from sooner.ft.packing import broadcast_state
 from sooner.ft.progress import Progress
@@ -90,12 +90,9 @@ class Recovery:
         problems = (
             {str(path): text for path, text in checkpoints.damaged.items()} if checkpoints else {}
         )
-        damaged = {path: text for each in gathered(team, problems) for path, text in each.items()}
-        if damaged:
-            raise ConfigError(
-                f"No checkpoint can be used, as these are damaged: {damaged}. Put back a good "
-                "copy, or delete them to train from the start."
-            )
+        refuse_to_start_over(
+            {path: text for each in gathered(team, problems) for path, text in each.items()}
+        )
         if not all(are_new):
             raise Unrecoverable(
                 "No rank holds a state that can be trusted, and no checkpoint does."

@@ -10,11 +10,17 @@ from torch.optim import Optimizer
 
 from sooner.engine.buckets import Reduction, cut_into_buckets
 from sooner.engine.core import engine_of
-from sooner.engine.optimizers import parameters_of, runs_line_search, scale_gradients
+from sooner.engine.optimizers import (
+    clip_gradients,
+    parameters_of,
+    runs_line_search,
+    scale_gradients,
+    stored_values,
+)
 from sooner.engine.protocol import Stage
 from sooner.engine.team import Team
 from sooner.errors import ConfigError
-from sooner.shards import local, norms
+from sooner.shards import local
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -36,7 +42,7 @@ class Updater:
 
     def _gradients(self) -> list[Tensor]:
         gradients = (p.grad for p in parameters_of(self._optimizer) if p.grad is not None)
-        return [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        return [stored_values(g) for g in gradients]
 
     def is_finite(self) -> bool:
         parts = [part for part in map(local, self._gradients()) if part.numel()]
@@ -78,6 +84,5 @@ class Updater:
         scaler.update()
 
     def _clip(self, limit: float | None) -> None:
-        if limit is not None and (gradients := self._gradients()):
-            norm = torch.linalg.vector_norm(norms(gradients))
-            scale_gradients(parameters_of(self._optimizer), (limit / (norm + 1e-6)).clamp(max=1))
+        if limit is not None:
+            clip_gradients(parameters_of(self._optimizer), limit)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sooner.engine.optimizers import parameters_of, runs_line_search
+from sooner.engine.optimizers import parameters_of, runs_line_search, stored_values
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Call, Method, Stage, Update
 from sooner.errors import ConfigError, real_number, suggest, whole_number
@@ -136,7 +136,7 @@ class LossScaleGroups(Method):
         for parameter in parameters_of(self.engine.optimizer):
             gradient = parameter.grad
             if gradient is not None and gradient.numel():
-                values = gradient.coalesce().values() if gradient.is_sparse else gradient
+                values = stored_values(gradient)
                 own = self._group_of.get(parameter, len(members) - 1)
                 # A tied weight's gradient may have overflowed in any group that uses it.
                 for group in {own, *self._users.get(parameter, ())}:

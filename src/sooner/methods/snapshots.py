@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sooner._system import replacing
 from sooner.engine.protocol import Method, Stage
 from sooner.engine.team import is_first_rank
 from sooner.errors import ConfigError, ConfigTypeError, whole_number
@@ -52,11 +53,6 @@ class Snapshots(Method):
         team = engine.workers.team
         if team.rank if team else not is_first_rank():
             return
-        path = self.dir / f"snapshot-{engine.updates:09}.pt"
-        partial = path.with_name(f".{path.name}")
         self.dir.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(self.dir / f"snapshot-{engine.updates:09}.pt") as partial:
             torch.save({name: w.cpu().contiguous() for name, w in weights.items()}, partial)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sooner._system import replacing
 from sooner.errors import ConfigError, summarize
 from sooner.functional.subspace import centred, component_weights
 from sooner.subspace.snapshots import Shapes, open_snapshot, read_columns, snapshot_files
@@ -82,20 +82,15 @@ def build_basis(files: Sequence[Path], shapes: Shapes, n_components: int, path: 
     for _, rows in _centred_pieces(files, shapes, length):
         gram.addmm_(rows, rows.T)
     weights = component_weights(gram, n_components)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        # Written and not mapped: a full disk is then an error, and not a crash.
-        with partial.open("wb") as file:
-            header = {"descr": "<f4", "fortran_order": False, "shape": (n_components, length)}
-            np.lib.format.write_array_header_1_0(file, header)
-            origin = file.tell()
-            for start, rows in _centred_pieces(files, shapes, length):
-                for index, row in enumerate((weights @ rows).float().numpy()):
-                    file.seek(origin + row.itemsize * (index * length + start))
-                    file.write(row)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # Written and not mapped: a full disk is then an error, and not a crash.
+    with replacing(path) as partial, partial.open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (n_components, length)}
+        np.lib.format.write_array_header_1_0(file, header)
+        origin = file.tell()
+        for start, rows in _centred_pieces(files, shapes, length):
+            for index, row in enumerate((weights @ rows).float().numpy()):
+                file.seek(origin + row.itemsize * (index * length + start))
+                file.write(row)
 
 
 def _centred_pieces(
