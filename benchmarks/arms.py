@@ -12,6 +12,7 @@ import sooner
 from benchmarks.harness import Options, clock, new_process, peak_mebibytes
 from benchmarks.models import loss_of
 from benchmarks.tasks import TRAINABLE
+from sooner.comparing.measuring import Booster
 from sooner.demo import training
 
 # MindSpore's O1 on top of level "safe".
@@ -30,8 +31,16 @@ class Arm:
 
 
 class Trainer:
+    """In a whole run, `boost` is the one that `sooner.compare` hands a task."""
+
     def __init__(
-        self, name: str, arm: Arm, options: Options, seed: int = 0, rate: float | None = None
+        self,
+        name: str,
+        arm: Arm,
+        options: Options,
+        seed: int = 0,
+        rate: float | None = None,
+        boost: Booster | None = None,
     ) -> None:
         workload = TRAINABLE[name]
         self.arm, self.device = arm, options.device
@@ -42,14 +51,14 @@ class Trainer:
         fused = "fused" in arm.mix or None
         self.optimizer = workload.optimizer(self.model, rate or workload.rate, fused)
         self.schedulers: list[torch.optim.lr_scheduler.LRScheduler] = []
-        self.restart_clock()
-        self.forward = torch.compile(self.model) if "compile" in arm.mix else self.model
-        self.run = None
-        if arm.boost is not None:
+        self.started, self.run = clock(self.device), None
+        if boost is not None:
+            self.run = boost(self.model, self.optimizer)
+            if arm.boost is None:
+                self.run.remove()  # the call has only started the clock
+        elif arm.boost is not None:
             self.run = sooner.boost(self.model, self.optimizer, seed=seed, **arm.boost)
-
-    def restart_clock(self) -> None:
-        self.started = clock(self.device)
+        self.forward = torch.compile(self.model) if "compile" in arm.mix else self.model
 
     def prepare(self, steps: int) -> None:
         """For a whole run of this length."""

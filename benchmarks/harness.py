@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import platform
 import resource
 import time
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from sooner._system import write_whole
 from sooner.engine.hardware import has_native_bfloat16
 
 
@@ -112,9 +112,7 @@ class Results:
     def _save(self) -> None:
         content = {"version": 1, "setting": self.setting, "measurements": self.measurements}
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_suffix(".partial")
-        partial.write_text(json.dumps(content, indent=1) + "\n")
-        os.replace(partial, self.path)
+        write_whole(self.path, json.dumps(content, indent=1))
 
 
 def table(headings: list[str], rows: list[list[Any]]) -> str:

@@ -2,22 +2,20 @@
 
 import dataclasses
 import statistics
+from functools import partial
 from typing import Any
 
 from benchmarks.arms import Arm, best_eager_mix, race
 from benchmarks.harness import Options, Results, table
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import best_rate, shortest_length, spread, train
+from benchmarks.whole_runs import best_rate, matching_length, spread, train
+from sooner.comparing.recipes import EQUAL_TIME
 
-CONTROL = "equal time"
 _TORCH_MUON_RATE = 0.02
 _QUICK_ATTENTION = {"attention": {"use": "matmul"}, "allocator": {"use": True}}
 # No shorter run can repay a compilation.
 _LEAST_SECONDS_TO_COMPILE = 120
-
-
-def fast(steps: int, skip: tuple[str, ...] = ()) -> Arm:
-    return Arm(boost={"level": "fast", "total_steps": steps, "skip": skip})
+FAST = Arm(boost={"level": "fast"})
 
 
 class _Row:
@@ -37,7 +35,7 @@ class _Row:
             self.tuned = self._compiled_if_sooner(self.tuned)
         self.rate = options.rate or self.task.rate
         if self.searches and options.rate is None:
-            self.rate = best_rate(self._reference, self.rate)
+            self.rate = best_rate(partial(self._merit, "tuned", self.tuned, self.steps), self.rate)
 
     def _compiled_if_sooner(self, eager: Arm) -> Arm:
         arms = {"eager": eager, "compiled": Arm((*eager.mix, "compile"))}
@@ -50,30 +48,29 @@ class _Row:
         }
         return arms[min(totals, key=totals.__getitem__)]
 
-    def _merit(self, label: str, arm: Arm, steps: int, rate: float) -> float:
+    def _trial(self, label: str, arm: Arm, steps: int, rate: float) -> dict[str, Any]:
         key = f"headline/{self.name}/search/{label}, {steps} steps, rate {arm.rival_rate or rate:g}"
         if arm.boost is None and self.options.device == "cpu" and not self.task.takes_images:
-            # A search is not timed, so it may use a quicker kernel for the same arithmetic.
+            # A search's times are not published, so it may use a quicker kernel.
             arm = dataclasses.replace(arm, boost={"level": "O0", "config": _QUICK_ATTENTION})
         runs = self.results.measure(
             key, train, self.name, {label: (arm, steps)}, self.options, rate, 0, "validation"
         )
-        return runs[label]["validation"] * (1 if self.task.data.goal == "max" else -1)
+        return runs[label]
 
-    def _reference(self, rate: float) -> float:
-        return self._merit("tuned", self.tuned, self.steps, rate)
+    def _merit(self, label: str, arm: Arm, steps: int, rate: float) -> float:
+        sign = 1 if self.task.data.goal == "max" else -1
+        return sign * self._trial(label, arm, steps, rate)["validation"]
 
-    def _contender(self, label: str, rival: Arm | None, share: float) -> tuple[Arm, int]:
-        def suffices(steps: int) -> bool:
-            merit = self._merit(label, rival or fast(steps), steps, self.rate)
-            return merit >= self._reference(self.rate)
-
+    def _contender(self, label: str, arm: Arm, share: float) -> tuple[Arm, int]:
         steps = dict(self.options.lengths).get(label)
         if steps is None:
             steps = round(share * self.steps)
             if self.searches:
-                steps = shortest_length(suffices, steps, 2 * self.steps)
-        return rival or fast(steps), steps
+                reference = self._trial("tuned", self.tuned, self.steps, self.rate)
+                trial = partial(self._trial, label, arm, rate=self.rate)
+                steps = matching_length(reference, trial, steps, self.task.data.goal)
+        return arm, steps
 
     def _rival(self, label: str) -> tuple[Arm, int]:
         arm = dataclasses.replace(self.tuned, rival=label)
@@ -90,7 +87,7 @@ class _Row:
 
     def measure(self) -> None:
         arms = {"tuned": (self.tuned, self.steps)}
-        arms["fast"] = self._contender("fast", None, self.task.share)
+        arms["fast"] = self._contender("fast", FAST, self.task.share)
         if self.task.rival and self.options.has_rival:
             arms[self.task.rival] = self._rival(self.task.rival)
         seeds = self.options.seeds[: 1 if self.task.is_held_out else None]
@@ -100,7 +97,9 @@ class _Row:
             runs = self._train(f"seed {seed}", {**plain, **arms}, seed)
             if seed == seeds[0]:
                 steps = round(self.steps * runs["fast"]["seconds"] / runs["tuned"]["seconds"])
-                self._train(f"{CONTROL}/seed {seed}", {CONTROL: (self.tuned, max(steps, 2))}, seed)
+                self._train(
+                    f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.tuned, max(steps, 2))}, seed
+                )
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:
         key = f"headline/{self.name}/{key}"
@@ -131,8 +130,8 @@ def _rows(name: str, measurements: dict[str, Any]) -> list[list[Any]]:
     return [
         [
             *(name, label, len(group), group[0]["steps"]),
-            "" if label == CONTROL else spread([run["seconds"] for run in group], 0),
-            "" if label == CONTROL else spread([run["gain"] for run in group], 2),
+            "" if label == EQUAL_TIME else spread([run["seconds"] for run in group], 0),
+            "" if label == EQUAL_TIME else spread([run["gain"] for run in group], 2),
             spread([run["test"] for run in group], digits),
             round(statistics.fmean(run["peak_mib"] for run in group)),
         ]

@@ -10,9 +10,12 @@ from benchmarks.peers import import_peer
 from sooner.demo.resnet import Bottleneck, ResNet
 
 
+def logits_of(output: Any) -> Tensor:
+    return getattr(output, "logits", output)
+
+
 def loss_of(output: Any, targets: Tensor) -> Tensor:
-    logits = getattr(output, "logits", output)
-    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten())
+    return F.cross_entropy(logits_of(output).float().flatten(0, -2), targets.flatten())
 
 
 def small_densenet() -> nn.Module:

@@ -34,8 +34,7 @@ def run(results: Results, options: Options) -> str:
 
     arms = {"plain": (Arm(), steps), "tuned": (tuned, steps)}
     for label, (arguments, share) in _BOOSTED.items():
-        length = round(share * steps)
-        arms[label] = (Arm(boost={**arguments, "total_steps": length}), length)
+        arms[label] = (Arm(boost=arguments), round(share * steps))
     wanted = [label for label in arms if label in options.arms or label == "tuned"]
 
     def train_missing(labels: list[str], seed: int) -> dict[str, Any]:

@@ -20,10 +20,12 @@ class Composer(Trainer):
     Its average has a half-life of 100 steps in a run of 22,500. That is scaled to this run.
     """
 
-    def prepare(self, steps: int) -> None:
+    def __init__(self, *arguments: Any) -> None:
         sys.modules.setdefault("mcli", ModuleType("mcli"))  # its cloud client, which is not used
         self.functional = import_peer("composer.functional")
-        self.restart_clock()
+        super().__init__(*arguments)
+
+    def prepare(self, steps: int) -> None:
         self.functional.apply_blurpool(self.model, optimizers=self.optimizer)
         self.functional.apply_channels_last(self.model)
         self.average, self.steps, self.done = copy.deepcopy(self.model), steps, 0

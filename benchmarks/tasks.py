@@ -43,7 +43,8 @@ class Images:
     def score(self, model: nn.Module, options: Options, split: str) -> float:
         data = load_images(self._chosen(options), split)[: 250 if options.quick else None]
         inputs = (self._sized(training.to_inputs(x)) for x in data.images.split(250))
-        guesses = torch.cat([model(x.to(options.device)).argmax(1).cpu() for x in inputs])
+        outputs = (model(x.to(options.device)) for x in inputs)
+        guesses = torch.cat([models.logits_of(output).argmax(1).cpu() for output in outputs])
         return 100 * (guesses == data.labels).float().mean().item()
 
     def _chosen(self, options: Options) -> Options:

@@ -1,56 +1,74 @@
-"""Trains arms to the end, side by side, and searches their settings on the validation split."""
+"""Trains arms to the end, side by side, with the runs and the search of `sooner compare`."""
 
 import itertools
 import math
 import statistics
 from collections.abc import Callable
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from benchmarks.arms import Arm
-from benchmarks.harness import Options, clock, new_process, peak_mebibytes
+from benchmarks.harness import Options, peak_mebibytes
 from benchmarks.rivals import RIVALS
 from benchmarks.tasks import TASKS
+from benchmarks.turns import Conductor, Seat
+from sooner.comparing.measuring import Booster, measure
+from sooner.comparing.processes import Processes
+from sooner.comparing.recipes import PLAIN, PLAIN_RECIPE, Recipe
+from sooner.comparing.study import Study
+from sooner.comparing.tasks import TaskSource
+from sooner.comparing.trials import Trial
+from sooner.errors import TaskError
 
 _STEPS_PER_TURN = 20
 
 
+@dataclass
 class _Training:
-    """One whole run, in its arm's own process. Its clock runs from the call of `boost` on."""
+    """A task in the sense of `sooner.compare`, which waits for its turns."""
 
-    current: "_Training"
+    name: str
+    arm: Arm
+    options: Options
+    rate: float
+    split: str
+    seat: Seat
+    peak_mib: float = math.nan
 
-    def __init__(
-        self, name: str, arm: Arm, options: Options, steps: int, rate: float, seed: int
-    ) -> None:
-        self.task, self.options = TASKS[name], options
-        self.batches = itertools.islice(self.task.batches(options, seed), steps)
-        self.trainer = RIVALS[arm.rival](name, arm, options, seed, rate)
-        self.trainer.prepare(steps)
-        seconds = clock(options.device) - self.trainer.started
-        self.result: dict[str, Any] = {"steps": steps, "rate": rate, "seconds": seconds}
+    def __call__(self, boost: Booster, steps: int, seed: int) -> float:
+        task, turns = TASKS[self.name], self.seat.turns
+        with self.seat.taken() as next_turn:
+            batches = task.batches(self.options, seed)
+            kind = RIVALS[self.arm.rival]
+            trainer = kind(self.name, self.arm, self.options, seed, self.rate, boost)
+            trainer.prepare(steps)
+            for turn in range(turns):
+                with boost.paused():
+                    next_turn()
+                count = (turn + 1) * steps // turns - turn * steps // turns
+                for batch in itertools.islice(batches, count):
+                    trainer.step(*batch)
+            self.peak_mib = peak_mebibytes(self.options.device)
+            with boost.paused(), torch.no_grad():
+                next_turn()
+                return task.data.score(trainer.trained_model().eval(), self.options, self.split)
 
 
-def _start(*arguments: Any) -> None:
-    _Training.current = _Training(*arguments)
+def _measure_with_memory(training: _Training, *arguments: Any) -> dict[str, Any]:
+    return {**measure(training, *arguments), "peak_mib": training.peak_mib}
 
 
-def _advance(count: int) -> None:
-    this = _Training.current
-    start = clock(this.options.device)
-    for batch in itertools.islice(this.batches, count):
-        this.trainer.step(*batch)
-    this.result["seconds"] += clock(this.options.device) - start
-
-
-@torch.no_grad()
-def _score(split: str) -> dict[str, Any]:
-    this = _Training.current
-    peak, run = peak_mebibytes(this.options.device), this.trainer.run
-    score = this.task.data.score(this.trainer.trained_model().eval(), this.options, split)
-    return {**this.result, split: score, "peak_mib": peak, "applied": run and run.applied}
+def _run(training: _Training, steps: int, seed: int) -> dict[str, Any]:
+    recipe = PLAIN_RECIPE if training.arm.boost is None else training.arm.boost
+    with Processes(TaskSource.from_function(training)) as processes:
+        answer = processes.call(_measure_with_memory, recipe, steps, seed, timeout=None)
+    if "error" in answer:
+        raise TaskError(f"{training.name} failed: {answer['error']}\n{answer.get('traceback', '')}")
+    kept = {key: answer[key] for key in ("seconds", "peak_mib", "applied")}
+    return {"steps": steps, "rate": training.rate, training.split: answer["score"], **kept}
 
 
 def train(
@@ -62,19 +80,38 @@ def train(
     split: str = "test",
 ) -> dict[str, dict[str, Any]]:
     """Whole runs of the given lengths. They take turns, so that drift hits all alike."""
-    with ExitStack() as stack:
-        processes = {label: stack.enter_context(new_process()) for label in arms}
+    turns = math.ceil(max(steps for _, steps in arms.values()) / _STEPS_PER_TURN)
+    with ThreadPoolExecutor(len(arms)) as threads, Conductor(turns) as conductor:
+        runs = {}
         for label, (arm, steps) in arms.items():
-            processes[label].submit(_start, name, arm, options, steps, rate, seed).result()
-        turns = math.ceil(max(steps for _, steps in arms.values()) / _STEPS_PER_TURN)
-        for turn in range(turns):
-            for label, process in processes.items():
-                steps = arms[label][1]
-                count = (turn + 1) * steps // turns - turn * steps // turns
-                process.submit(_advance, count).result()
-        return {
-            label: process.submit(_score, split).result() for label, process in processes.items()
-        }
+            training = _Training(name, arm, options, rate, split, conductor.seat)
+            runs[label] = threads.submit(_run, training, steps, seed)
+            conductor.admit(runs[label])
+        conductor.conduct()
+    return {label: run.result() for label, run in runs.items()}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Answers a study from the benchmark's own results, with the reference in plain's place."""
+
+    reference: dict[str, Any]
+    contender: Callable[[int], dict[str, Any]]
+
+    def run(self, name: str, recipe: Recipe, steps: int, seed: int, reserve: float) -> Trial:
+        result = self.reference if name == PLAIN else self.contender(steps)
+        return Trial(name, steps, seed, result["validation"], result["seconds"])
+
+
+def matching_length(
+    reference: dict[str, Any], contender: Callable[[int], dict[str, Any]], start: int, goal: str
+) -> int:
+    """At which the contender reaches the reference's validation score."""
+    study = Study(_Stored(reference, contender), {"contender": {}}, reference["steps"], goal, 1)
+    (candidate,) = study.candidates
+    candidate.first_steps = start
+    study.search()
+    return study.length_for(candidate)
 
 
 def best_rate(merit: Callable[[float], float], start: float) -> float:
@@ -83,18 +120,6 @@ def best_rate(merit: Callable[[float], float], start: float) -> float:
     while (rate := max(rates, key=merit)) in (min(rates), max(rates)):
         rates.append(rate / 2 if rate == min(rates) else rate * 2)
     return rate
-
-
-def shortest_length(suffices: Callable[[int], bool], start: int, longest: int) -> int:
-    """Walks from `start` in tenths of it. Gives `longest` if nothing shorter suffices."""
-    stride, length = max(1, round(start / 10)), start
-    if suffices(start):
-        while length > stride and suffices(length - stride):
-            length -= stride
-        return length
-    while length < longest and not suffices(length):
-        length += stride
-    return min(length, longest)
 
 
 def spread(values: list[float], digits: int) -> str:

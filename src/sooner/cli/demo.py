@@ -10,7 +10,7 @@ from sooner.errors import ConfigError
 
 
 def add_commands(commands: Any) -> None:
-    summary = "train a small ResNet twice, plain and boosted"
+    summary = "train a small ResNet plain and boosted, and compare the two"
     demo = commands.add_parser("demo", help=summary, description=summary)
     demo.set_defaults(run=_run)
     demo.add_argument(

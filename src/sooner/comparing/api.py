@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sooner._system import write_whole
 from sooner.comparing import tasks
-from sooner.comparing.comparison import FILE_NAME, Comparison, write_whole
+from sooner.comparing.comparison import FILE_NAME, Comparison
 from sooner.comparing.ledger import Ledger, open_comparison
 from sooner.comparing.processes import Processes
 from sooner.comparing.recipes import DEFAULT_RECIPES, checked_recipes

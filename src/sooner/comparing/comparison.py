@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from sooner._system import write_whole
 from sooner.comparing.trials import Trial
 from sooner.errors import ConfigError, summarize
 
@@ -73,10 +74,3 @@ class Comparison:
                 f"{str(path)!r} is no comparison ({summarize(error)}). Move it away, or choose "
                 "another folder."
             ) from None
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text + "\n", "utf-8", errors="backslashreplace")
-    os.replace(partial, path)

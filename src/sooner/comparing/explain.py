@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from sooner._torch_private import after_backward
 from sooner.comparing.measuring import NEVER_BOOSTS, Booster, prepare_process
 from sooner.comparing.processes import Processes
-from sooner.comparing.recipes import DEFAULT_RECIPES, Recipe
+from sooner.comparing.recipes import DEFAULT_RECIPES, PLAIN_RECIPE, Recipe
 from sooner.comparing.tasks import Task, TaskSource
 from sooner.comparing.worker import Misuse
 from sooner.errors import TaskError
@@ -95,7 +95,7 @@ def _observe(
 
 def explain(source: TaskSource, steps: int, timeout: float | None) -> str:
     with Processes(source) as processes:
-        plain = processes.call(_observe, {"level": "O0"}, steps, _MOST_STEPS, timeout=timeout)
+        plain = processes.call(_observe, PLAIN_RECIPE, steps, _MOST_STEPS, timeout=timeout)
         if "error" in plain:
             raise TaskError(
                 f"The task failed: {plain['error']}.\n{plain.get('traceback', '')}".strip()

@@ -1,12 +1,15 @@
 """One timed run of the task, inside its own process."""
 
+import contextlib
 import faulthandler
 import math
 import signal
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -31,7 +34,8 @@ class Booster:
     def __init__(self, recipe: Recipe, steps: int, seed: int) -> None:
         self._recipe, self._steps, self._seed = recipe, steps, seed
         self.runs: list[tuple[Run, Optimizer]] = []
-        self.started = math.nan
+        self.history: list[list[float]] = []
+        self._started = math.nan
         # Also those without a gradient, which are no updates.
         self.steps_seen: Counter[Optimizer] = Counter()
 
@@ -41,11 +45,37 @@ class Booster:
                 f"the task passes boost {chosen[0]}, which is the recipe's to choose. Leave it out"
             )
         if not self.runs:
-            self.started = time.perf_counter()
+            self._started = _now()
         options = {"seed": self._seed, **own, **self._recipe, "total_steps": self._steps}
         self.runs.append((boost(model, optimizer, **options), optimizer))
         unprepared(optimizer).register_step_post_hook(lambda own, *_: self.steps_seen.update([own]))
         return self.runs[-1][0]
+
+    @property
+    def seconds(self) -> float:
+        """Since the first call, less the pauses."""
+        return _now() - self._started
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the clock."""
+        start = _now()
+        yield
+        self._started += _now() - start
+
+    def record(self, evaluate: Callable[[], float]) -> float:
+        """Scores the model with the clock stopped, for the plot."""
+        seconds = self.seconds
+        with self.paused():
+            score = evaluate()
+        self.history.append([seconds, score])
+        return score
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def prepare_process(seed: int) -> None:
@@ -69,7 +99,7 @@ def measure(
         score = math.nan if isinstance(result, str | bool) else float(result)
     except (TypeError, ValueError, RuntimeError):
         score = math.nan
-    seconds = time.perf_counter() - booster.started
+    seconds = booster.seconds
     engines = [engine for _, optimizer in booster.runs if (engine := engine_of(optimizer))]
     updates = max([*(run.updates for run, _ in booster.runs), *booster.steps_seen.values()])
     window = max((engine.calls_per_update for engine in engines), default=1)
@@ -89,5 +119,7 @@ def measure(
         "seconds": seconds,
         "applied": list(dict.fromkeys(method.name for method in methods)),
         "changing": list(dict.fromkeys(m.name for m in methods if not isinstance(m, Tunable))),
+        "report": "\n\n".join(run.report() for run, _ in booster.runs),
+        "history": booster.history,
         "sources": sources_beside(source.file) | sources,
     }

@@ -13,7 +13,8 @@ from sooner.planning import plan
 
 Recipe = dict[str, Any]
 
-PLAIN = "plain"
+PLAIN, EQUAL_TIME = "plain", "equal time"
+PLAIN_RECIPE: Recipe = {"level": "O0"}
 DEFAULT_RECIPES: dict[str, Recipe] = {level: {"level": level} for level in ("safe", "O1", "fast")}
 _SET_BY_COMPARE = ("model", "optimizer", "total_steps", "total_seconds", "seed")
 
@@ -28,7 +29,7 @@ def checked_recipes(recipes: Any) -> dict[str, Recipe]:
     known = [name for name in inspect.signature(boost).parameters if name not in _SET_BY_COMPARE]
     checked = {}
     for name, recipe in recipes.items():
-        if not isinstance(name, str) or not name.strip() or name == PLAIN:
+        if not isinstance(name, str) or not name.strip() or name in (PLAIN, EQUAL_TIME):
             raise ConfigError(f"A recipe cannot be named {name!r}. Give it another name.")
         if not isinstance(recipe, Mapping):
             raise ConfigTypeError(

@@ -5,16 +5,11 @@ import html
 import io
 import json
 
-from matplotlib.figure import Figure
-
+from sooner.comparing import plot
 from sooner.comparing.comparison import Comparison
-from sooner.comparing.recipes import PLAIN
 from sooner.comparing.terminal import HEADINGS, cells
 from sooner.errors import printable
 
-# Okabe and Ito's colours, each with a shape, so that no reader depends on colour alone.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_SHAPES = (("s", "■"), ("^", "▲"), ("D", "◆"), ("v", "▼"), ("*", "★"))
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 52rem;
   margin: 0 auto; padding: 1rem; overflow-wrap: anywhere }
@@ -41,29 +36,11 @@ def _text(value: str) -> str:
 
 
 def _plot(comparison: Comparison) -> str:
-    runs = [run for run in comparison.runs if run.error is None]
-    figure, legend = Figure(figsize=(4.8, 3.4), layout="constrained"), []
-    better = "higher" if comparison.goal == "max" else "lower"
-    axes = figure.add_subplot(
-        xlabel="time of the whole run (s)", ylabel=f"score ({better} is better)"
-    )
-    for index, name in enumerate(dict.fromkeys(run.recipe for run in runs)):
-        colour, (shape, sign) = (
-            _COLOURS[(index - 1) % len(_COLOURS)],
-            _SHAPES[(index - 1) % len(_SHAPES)],
-        )
-        if name == PLAIN:
-            colour, shape, sign = "#222222", "o", "●"
-        own = [run for run in runs if run.recipe == name]
-        axes.scatter(
-            [r.seconds for r in own], [r.score for r in own], c=colour, marker=shape, alpha=0.8
-        )
-        legend.append(f'<li><span style="color:{colour}">{sign}</span> {_text(name)}</li>')
-    for arm in comparison.arms[:1]:
-        if arm.name == PLAIN and arm.score is not None:
-            axes.axhline(arm.score, color="#222222", linestyle="--", linewidth=1)
-    axes.set_xlim(left=0)
-    axes.grid(alpha=0.25)
+    figure = plot.score_against_time(comparison)
+    legend = [
+        f'<li><span style="color:{mark.colour}">{mark.sign}</span> {_text(name)}</li>'
+        for name, mark in plot.marks(comparison).items()
+    ]
     figure.savefig(picture := io.BytesIO(), format="svg")
     source = f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
     return (
@@ -96,6 +73,8 @@ def page(comparison: Comparison) -> str:
     if comparison.config is not None:
         config = json.dumps(comparison.config, indent=2)
         parts.append(f"<h2>The winner's config</h2><pre>{_text(config)}</pre>")
+    if reports := [run.report for run in comparison.runs if run.recipe == comparison.best]:
+        parts.append(f"<h2>What the winner applied</h2><pre>{_text(reports[-1])}</pre>")
     for run in comparison.runs:
         if run.error is not None:
             details = _text(f"{run.error}.\n{run.traceback}")

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from sooner.comparing.curves import Curve, Gain, Point, fit, gain_of, is_clearly_positive
-from sooner.comparing.recipes import PLAIN, Recipe, without
+from sooner.comparing.recipes import PLAIN, PLAIN_RECIPE, Recipe, without
 from sooner.comparing.trials import Trial
 from sooner.errors import TaskError
 
-_PLAIN_RECIPE = {"level": "O0"}
 _LEAST_TRIALS, _LEAST_NEW_SEEDS = 5, 3
 # Runs near the estimate alternate around it, so that they also show the slope there.
 _DITHER = 1.15
@@ -67,10 +66,10 @@ class Study:
         )
 
     def conduct(self, *, leaves_methods_out: bool) -> None:
-        self._within_budget(self._search)
+        self._within_budget(self.search)
         if leaves_methods_out and not self.unsettled:
             self._leave_methods_out()
-            self._within_budget(self._search)
+            self._within_budget(self.search)
         if open_ones := [repr(c.name) for c in self.candidates if c.state == "searching"]:
             self.unsettled = [
                 f"The budget ended before the search did, for {', '.join(open_ones)}."
@@ -114,14 +113,14 @@ class Study:
         return candidate.curve.steps <= _DITHER * max(point.steps for point in candidate.points)
 
     def _run_plain(self, steps: int, seed: int, reserve: float = 0.0) -> Trial:
-        trial = self._runner.run(PLAIN, _PLAIN_RECIPE, steps, seed, reserve)
+        trial = self._runner.run(PLAIN, PLAIN_RECIPE, steps, seed, reserve)
         if trial.error is not None:
             raise TaskError(
                 f"The plain run of {steps} steps failed: {trial.error}.\n{trial.traceback}".strip()
             )
         return trial
 
-    def _search(self) -> None:
+    def search(self) -> None:
         """In rounds of one run for each recipe, so that the machine's drift hits all alike."""
         while open_ones := [c for c in self.candidates if c.state == "searching"]:
             for candidate in open_ones:
@@ -144,6 +143,11 @@ class Study:
 
     def _bounded(self, steps: float) -> int:
         return max(1, round(min(max(steps, _SHORTEST * self.steps), _LONGEST * self.steps)))
+
+    def length_for(self, candidate: Candidate) -> int:
+        """At which its runs so far say that it matches plain."""
+        assert candidate.curve is not None
+        return self._bounded(candidate.curve.steps)
 
     def _point(self, trial: Trial, plain: Trial) -> Point:
         return Point(trial.steps, self.sign * (trial.score - plain.score), trial.seconds)
@@ -175,11 +179,11 @@ class Study:
 
     def _leave_methods_out(self) -> None:
         leader = self._best()
-        if leader is None or leader.curve is None or len(methods := leader.trials[0].changing) < 2:
+        if leader is None or len(methods := leader.trials[0].changing) < 2:
             return
         taken = {candidate.name for candidate in self.candidates}
         self.candidates += [
-            Candidate(name, without(leader.recipe, method), self._bounded(leader.curve.steps))
+            Candidate(name, without(leader.recipe, method), self.length_for(leader))
             for method in methods
             if (name := f"{leader.name} without {method}") not in taken
         ]
@@ -214,7 +218,7 @@ class Study:
         leader = self.leader
         assert leader is not None
         assert leader.curve is not None
-        steps = self._bounded(leader.curve.steps)
+        steps = self.length_for(leader)
         equal_steps = max(1, round(self.steps * leader.curve.seconds / self.plain_seconds))
         for seed in range(self._seeds, self._seeds + self._new_seeds):
             plain = self._run_plain(self.steps, seed)

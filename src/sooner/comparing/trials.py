@@ -20,3 +20,7 @@ class Trial:
     traceback: str = ""
     # The recipe, as a config.
     config: dict[str, Any] = field(default_factory=dict)
+    # What `Run.report` said at the end.
+    report: str = ""
+    # Pairs of seconds and score, if the task recorded any on its way.
+    history: list[list[float]] = field(default_factory=list)

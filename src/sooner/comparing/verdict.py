@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from sooner.comparing.comparison import Arm, Comparison
-from sooner.comparing.recipes import PLAIN, as_config, fits_a_config
+from sooner.comparing.recipes import EQUAL_TIME, PLAIN, as_config, fits_a_config
 from sooner.comparing.study import Candidate, Study
 from sooner.comparing.trials import Trial
 
@@ -21,7 +21,7 @@ def conclude(study: Study, comparison: Comparison) -> None:
     if leader is not None and leader.confirmations:
         shortened = [run for _, _, run in leader.confirmations]
         comparison.arms.append(
-            _measured("equal time", f"plain, in the time of {leader.name}", shortened)
+            _measured(EQUAL_TIME, f"plain, in the time of {leader.name}", shortened)
         )
     if winner is not None and (gain := winner.gain) is not None:
         comparison.best, comparison.gain = winner.name, gain.ratio

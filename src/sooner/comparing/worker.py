@@ -1,6 +1,5 @@
 """The process of one run. On Linux it is forked from a server that has imported torch already."""
 
-import ctypes
 import importlib
 import json
 import os
@@ -11,11 +10,11 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from sooner._system import die_with_parent
 from sooner.errors import ConfigError, summarize
 
 REQUEST, ANSWER, LOG = "request", "answer.json", "log"
 CAN_FORK = sys.platform == "linux"
-_PR_SET_PDEATHSIG = 1
 
 
 class Misuse(Exception):
@@ -43,13 +42,9 @@ def _answer(folder: Path) -> None:
     sys.stderr.flush()
 
 
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def _serve() -> None:
     """Reads folders. For each, it writes the run's process id, and then its exit status."""
-    _die_with_parent()
+    die_with_parent()
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     for module in ("torch._dynamo", "sooner.comparing.measuring"):
@@ -59,7 +54,7 @@ def _serve() -> None:
         if not (child := os.fork()):
             try:
                 os.setsid()
-                _die_with_parent()
+                die_with_parent()
                 print(os.getpid(), file=replies)
                 replies.close()
                 log = os.open(folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -1,0 +1,60 @@
+"""Lets processes work one at a time, in turns, so that the machine's drift hits all alike."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+_TOKEN = b"."
+
+
+@dataclass(frozen=True)
+class Seat:
+    address: tuple[str, int]
+    turns: int
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[Callable[[], None]]:
+        """The first turn begins at once. What this yields ends a turn, and waits for the next."""
+        with socket.create_connection(self.address) as connection:
+
+            def next_turn() -> None:
+                connection.sendall(_TOKEN)
+                if not connection.recv(1):
+                    raise ConnectionError("the benchmark has stopped")
+
+            yield next_turn
+
+
+class Conductor(contextlib.ExitStack):
+    def __init__(self, turns: int) -> None:
+        super().__init__()
+        self._server = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self._server.settimeout(0.2)
+        self.seat = Seat(self._server.getsockname(), turns)
+        self._seated: dict[socket.socket, Future[Any]] = {}
+
+    def admit(self, run: Future[Any]) -> None:
+        """Waits until the process behind `run` has ended its first turn."""
+        while not run.done():
+            with contextlib.suppress(TimeoutError):
+                connection = self.enter_context(self._server.accept()[0])
+                self._seated[connection] = run
+                return self._await_end_of_turn(connection)
+        run.result()
+
+    def conduct(self) -> None:
+        """Until every process has left its seat."""
+        while self._seated:
+            for connection in list(self._seated):
+                self._give_turn(connection)
+
+    def _give_turn(self, connection: socket.socket) -> None:
+        connection.sendall(_TOKEN)
+        self._await_end_of_turn(connection)
+
+    def _await_end_of_turn(self, connection: socket.socket) -> None:
+        if not connection.recv(1):
+            self._seated.pop(connection).result()  # raises, if it has failed
