@@ -19,6 +19,8 @@ def sign_of_training(model: nn.Module) -> str | None:
     Running statistics are no such sign: a single forward pass moves them.
     """
     for module_name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and not module.weight.requires_grad:
+            continue  # a fixed table, such as sinusoids, says nothing about the rest
         own = dict(module.named_parameters(module_name, recurse=False))
         has_matrix = any(parameter.dim() > 1 for parameter in own.values())
         for name, parameter in own.items():

@@ -23,6 +23,8 @@ from sooner.graph.trace import Trace
 _ANNEALING = 0.15
 # Few, since under the user's `torch.compile` each is a graph, and torch keeps eight.
 _STAGES = 5
+# The share of stored statistics that may date from before the annealing.
+_MOST_STALE = 0.05
 
 
 @dataclass
@@ -122,13 +124,18 @@ class ProgressiveFreezing(Elective):
         kwargs: Any,
     ) -> Any:
         """A frozen norm uses its stored statistics, as it will at inference."""
-        if not (norm.training and self._is_frozen(section)):
+        if not (norm.training and self._is_frozen(section) and self._has_settled(norm)):
             return forward(*args, **kwargs)
         norm.training = False
         try:
             return forward(*args, **kwargs)
         finally:
             norm.training = True
+
+    def _has_settled(self, norm: Any) -> bool:
+        """Whether its running statistics are those of the weights that it stopped with."""
+        passes = (self.engine.budget.expected_updates or 0) * self.engine.calls_per_update
+        return bool((1 - (norm.momentum or 0)) ** (_ANNEALING * passes) < _MOST_STALE)
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         for section in self._sections if self.applied else ():
