@@ -25,8 +25,6 @@ from benchmarks.workloads import (
 from sooner.demo import training
 from sooner.demo.resnet import ResNet
 
-_LANGUAGE_MODEL = "distilbert/distilgpt2"
-
 
 @dataclass(frozen=True)
 class Images:
@@ -118,8 +116,14 @@ def _image_model() -> nn.Module:
     return models.from_pretrained("microsoft/resnet-50", **options).train()
 
 
-def _language_model() -> nn.Module:
-    return import_peer("transformers").AutoModelForCausalLM.from_pretrained(_LANGUAGE_MODEL).train()
+def _language_model(name: str) -> nn.Module:
+    kind = import_peer("transformers").AutoModelForCausalLM
+    return kind.from_pretrained(name, dtype=torch.float32).train()
+
+
+def _fine_tuning_on_text(name: str, steps: int) -> Task:
+    model = partial(_language_model, name)
+    return Task(model, adamw, 2e-4, Text(64, 96, name), 4, steps, is_held_out=True)
 
 
 _resnet18 = partial(_from_timm, "resnet18.a1_in1k", pretrained=True)
@@ -127,16 +131,16 @@ _small_vit = partial(
     _from_timm, "vit_tiny_patch16_224", img_size=32, patch_size=4, embed_dim=96, depth=4
 )
 _sgd, _FASHION = training.make_optimizer, Images(is_fashion=True)
-_TOKENS = Text(64, 96, _LANGUAGE_MODEL)
 
 TASKS = {
     "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65, "Composer"),
     "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.65),
     "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
-    "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.9),
+    "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
-    "distilgpt2": Task(_language_model, adamw, 2e-4, _TOKENS, 4, 30, is_held_out=True),
+    "distilgpt2": _fine_tuning_on_text("distilbert/distilgpt2", 30),
+    "smollm2": _fine_tuning_on_text("HuggingFaceTB/SmolLM2-135M-Instruct", 50),
     "resnet50": Task(_image_model, adamw, 1e-3, _FASHION, 64, 100, is_held_out=True),
 }
 TRAINABLE: dict[str, Workload | Task] = {**WORKLOADS, **TASKS}

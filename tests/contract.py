@@ -55,6 +55,7 @@ RECIPES = {
     "resizing": (lambda: [m.Resizing(until=0.25)], "sgd"),
     "progressive_freezing": (lambda: [m.ProgressiveFreezing(start=0.1)], "adamw"),
     "norm_tuning": (lambda: [m.NormTuning(factor=2)], "adamw"),
+    "short_momentum": (lambda: [m.ShortMomentum()], "adamw"),
     "loss_scale_group": (lambda: [m.LossScaleGroups(3)], "sgd"),
     "schedule": (lambda: [m.Schedule()], "sgd"),
     "averaging": (lambda: [m.Averaging()], "sgd"),

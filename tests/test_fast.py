@@ -81,7 +81,7 @@ def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rat
     model = small_resnet()
     optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-20)
     run = sooner.boost(
-        model, optimizer, "fast", config=pinned(), total_steps=9, pretrained=True, skip=["schedule"]
+        model, optimizer, "fast", config=pinned(), total_steps=900, pretrained=True, skip="schedule"
     )
     history = [weights_of(model)]
     for _ in range(5):
@@ -99,10 +99,28 @@ def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rat
     assert all(moves("layer3.1.conv2.weight"))
 
 
-def test_a_pretrained_transformer_gets_no_method_that_changes_its_result():
+@pytest.mark.parametrize(
+    ("steps", "own", "used"), [(9, 0.9, 0.5), (200, 0.9, 0.75), (200, 0.6, 0.6), (500, 0.9, 0.9)]
+)
+def test_short_momentum_is_adam_with_a_lower_beta(steps, own, used):
+    model = mlp6()
+    twin, x = copy.deepcopy(model), torch.randn(3, 4, next(model.parameters()).shape[1])
+    optimizer = torch.optim.Adam(model.parameters(), betas=(own, 0.99))
+    options = {"config": {"short_momentum": {"use": "auto"}}, "pretrained": True}
+    run = sooner.boost(model, optimizer, "O0", total_steps=steps, **options)
+    reference = torch.optim.Adam(twin.parameters(), betas=(used, 0.99))
+    for inputs in x:
+        step(model, optimizer, inputs)
+        step(twin, reference, inputs)
+    assert_same(weights_of(model), weights_of(twin))
+    assert run.applied == ["short_momentum"] * (used < own)
+    assert optimizer.param_groups[0]["betas"] == (own, 0.99)
+
+
+def test_a_pretrained_transformer_gets_only_a_schedule_in_a_long_run():
     model = GPT(16, 2, 2)
     optimizer = torch.optim.AdamW(model.parameters())
-    run = sooner.boost(model, optimizer, "fast", config=pinned(), total_steps=9, pretrained=True)
+    run = sooner.boost(model, optimizer, "fast", config=pinned(), total_steps=900, pretrained=True)
     step(model, optimizer, TOKENS)
     assert run.applied == ["schedule"]
 
@@ -181,6 +199,8 @@ def test_the_prefix_grows_and_each_layer_slows_before_it_stops():
 
 def test_a_frozen_prefix_runs_as_in_inference_and_thaws_past_the_end():
     model = small_resnet()
+    for norm in model.modules():
+        norm.momentum = 1.0
     optimizer, _ = only(m.ProgressiveFreezing(start=0.2), model, total_steps=5)
     for _ in range(4):
         step(model, optimizer, IMAGES)
@@ -195,6 +215,22 @@ def test_a_frozen_prefix_runs_as_in_inference_and_thaws_past_the_end():
     with pytest.warns(SoonerWarning, match="runs past"):
         step(model.train(), optimizer, IMAGES)
     assert not model.conv1.weight.equal(before["conv1.weight"])
+
+
+@pytest.mark.parametrize(("momentum", "settles"), [(0.9, True), (0.1, False), (None, False)])
+def test_a_frozen_norm_keeps_to_the_batch_until_its_statistics_can_settle(momentum, settles):
+    model = small_resnet()
+    model.bn1.momentum = momentum
+    optimizer, _ = only(m.ProgressiveFreezing(start=0.2), model, total_steps=10)
+    for _ in range(4):
+        step(model, optimizer, IMAGES)
+    assert model.bn1.num_batches_tracked == (2 if settles else 4)
+
+
+def test_a_fixed_table_of_sinusoids_is_no_sign_of_training():
+    waves = (torch.arange(64)[:, None] / 100 ** torch.linspace(0, 1, 32)).cos()
+    assert sign_of_training(nn.Embedding.from_pretrained(waves, freeze=True)) is None
+    assert "not random" in sign_of_training(nn.Embedding.from_pretrained(waves, freeze=False))
 
 
 def rates_under(schedule, set_rate=lambda index: 1.0, **budget):

@@ -15,7 +15,7 @@ from support import assert_same, random_states, sgd, weights_of
 from torch import nn
 
 import sooner
-from benchmarks.models import TransformerBlock
+from benchmarks.models import GPT, TransformerBlock
 from sooner import methods as m
 from sooner.demo.resnet import BasicBlock
 from sooner.engine.probe import Probe
@@ -363,3 +363,10 @@ def test_the_report_names_every_method_before_and_after_the_probe():
     assert "skipped compile named in skip" in reason(run)
     assert "skipped channels_last the model has no 2-D or 3-D convolution" in reason(run)
     assert "skipped tf32 it needs a CUDA device" in reason(run)
+
+
+@pytest.mark.parametrize("steps", [99, 100])
+def test_attention_kernels_do_not_race_for_a_very_short_run(steps):
+    model = GPT(16, 1, 2)
+    run = sooner.boost(model, sgd(model), total_steps=steps, example=torch.zeros(2, 8).long())
+    assert ("would not repay" in run.as_dict()["methods"]["attention"]["detail"]) == (steps < 100)

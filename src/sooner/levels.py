@@ -14,7 +14,8 @@ TUNABLES: tuple[type[Tunable], ...] = (
     *(m.Allocator, m.FusedOptimizer, m.Compile),
 )
 ELECTIVES: tuple[type[Elective], ...] = (
-    *(m.Initialisation, m.Muon, m.Resizing, m.ProgressiveFreezing, m.NormTuning, m.Schedule),
+    *(m.Initialisation, m.Muon, m.Resizing, m.ProgressiveFreezing, m.NormTuning),
+    *(m.ShortMomentum, m.Schedule),
 )
 _OTHERS: tuple[type[m.Method], ...] = (
     *(m.LessBN, m.FNHead, m.Centralization, m.GradientFreezing, m.Accumulation, m.AdaSum),
@@ -76,7 +77,7 @@ def methods_for(resolved: Resolved) -> list[m.Method]:
 def share_of_usual_steps(applied: Collection[str]) -> float:
     """About how long a run with these methods must be to match a plain one."""
     if "muon" not in applied:
-        return 0.9 if "norm_tuning" in applied else 1.0
+        return 0.9 ** len({"norm_tuning", "short_momentum"}.intersection(applied))
     # Cheaper steps also teach less.
     return 0.65 if "resizing" in applied or "progressive_freezing" in applied else 0.45
 

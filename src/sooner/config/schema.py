@@ -205,6 +205,7 @@ class Config(Section):
     resizing: ResizingSection = ResizingSection()
     progressive_freezing: ProgressiveFreezingSection = ProgressiveFreezingSection()
     norm_tuning: NormTuningSection = NormTuningSection()
+    short_momentum: ElectiveSection = ElectiveSection()
     schedule: ScheduleSection = ScheduleSection()
     averaging: AveragingSection = AveragingSection()
 

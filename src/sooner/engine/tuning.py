@@ -24,6 +24,7 @@ _CLEAR_GAIN = 1.1
 _DECISIVE_GAIN, _DECISIVE_GAIN_IN_HASTE = 2, 1.5
 # A run of fewer passes loses more to a careful probe than to a close call that goes wrong.
 _SHORT_RUN = 1000
+_PASSES_TO_REPAY_A_SMALL_GAIN = 100
 
 
 def tune(methods: Sequence[Method], probe: Probe) -> None:
@@ -66,7 +67,9 @@ class Tuner:
         self._plain_seconds = float("inf")
         engine = tunables[0].engine
         passes = (engine.budget.total_steps or _SHORT_RUN) * engine.calls_per_update
-        self._in_haste: bool = probe.agree(passes < _SHORT_RUN)
+        self._passes: int = probe.agree(passes)
+        self._in_haste = self._passes < _SHORT_RUN
+        self._times: dict[str, float] = {}
 
     def choice_of(self, name: str) -> Any:
         return next((method.choice for method in self.methods if method.name == name), None)
@@ -98,7 +101,7 @@ class Tuner:
         for method in kernels:
             self._guarded(method, functools.partial(method.decide, self))
         low = [(method, method.choice, method.detail) for method in (precision, *kernels)]
-        full_seconds, low_seconds = self._plain_seconds, self.time()
+        full_seconds, low_seconds = self._plain_seconds, self.known_time()
         decisive = _DECISIVE_GAIN_IN_HASTE if self._in_haste else _DECISIVE_GAIN
         if full_seconds < decisive * low_seconds:
             for method, _, _ in low:
@@ -146,7 +149,22 @@ class Tuner:
     def time(self) -> float:
         """Seconds for a pass with the current choices."""
         seconds: float = self.probe.agree(self.probe.time(self.methods))
+        self._times[self._choices()] = min(seconds, self._times.get(self._choices(), seconds))
         return seconds
+
+    def known_time(self) -> float:
+        """The same, from earlier passes if there were any."""
+        return self._times.get(self._choices()) or self.time()
+
+    def _choices(self) -> str:
+        return repr([(m.name, m.choice) for m in self.methods if m.rehearses and m.is_on])
+
+    def is_too_short_for(self, method: Tunable) -> bool:
+        """Drops a method whose usual gain could not repay its own race."""
+        if self._passes >= _PASSES_TO_REPAY_A_SMALL_GAIN:
+            return False
+        method.drop(f"a run of {self._passes} passes would not repay its race")
+        return True
 
     def check(self, *, quiet: bool = True) -> str | None:
         """What speaks against the current choices, if anything. It also warms their kernels."""

@@ -25,6 +25,7 @@ from sooner.methods.norm_tuning import NormTuning
 from sooner.methods.progressive_freezing import ProgressiveFreezing
 from sooner.methods.resizing import Resizing
 from sooner.methods.schedule import Schedule
+from sooner.methods.short_momentum import ShortMomentum
 from sooner.methods.snapshots import Snapshots
 from sooner.methods.tf32 import TF32
 
@@ -55,5 +56,6 @@ __all__ = [
     "ProgressiveFreezing",
     "Resizing",
     "Schedule",
+    "ShortMomentum",
     "Snapshots",
 ]

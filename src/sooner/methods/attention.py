@@ -91,6 +91,8 @@ class Attention(Tunable):
         return None
 
     def decide(self, tuner: Tuner) -> None:
+        if tuner.is_too_short_for(self):
+            return
         device_type = tuner.probe.device.type
         if device_type == "cuda":
             tuner.race(self, list(_CUDA_BACKENDS))

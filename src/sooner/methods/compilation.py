@@ -66,7 +66,7 @@ class Compile(Tunable):
         run_seconds = max(0, budget.total_seconds - budget.seconds) if budget.total_seconds else inf
         if budget.total_steps is not None:
             passes = max(0, budget.total_steps - engine.updates) * engine.calls_per_update
-            run_seconds = min(run_seconds, passes * tuner.time())
+            run_seconds = min(run_seconds, passes * tuner.known_time())
         cost = _BASE_SECONDS + _SECONDS_PER_OPERATOR * self._operators
         if cost > _AFFORDABLE_SHARE * run_seconds:
             return self.drop(f"about {cost:.0f} s would not repay in a run of {run_seconds:.0f} s")

@@ -147,7 +147,7 @@ class Resizing(Elective):
     def _forget_small_statistics(self, call: Call, momentum: float) -> None:
         """BatchNorm would take tens of steps for that, which a short run does not have left."""
         call.is_temporary = True
-        for norm in filter(is_batch_norm, self.engine.model.modules()):
+        for norm in filter(is_batch_norm, self.engine.network.modules()):
             if isinstance(own := norm.momentum, float) and 0 < own < momentum:
                 call.scope.callback(setattr, norm, "momentum", own)
                 vars(norm)["momentum"] = momentum
