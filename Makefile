@@ -2,20 +2,26 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test chaos benchmark
+.PHONY: demo test docs chaos zoo benchmark
 
 demo: .venv/demo.ready
 	$(BIN)/sooner demo $(ARGS)
 
-test: .venv/dev.ready
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(ARGS)
 
+docs: .venv/dev.ready
+	$(BIN)/mkdocs build --quiet --strict
+
 chaos: .venv/dev.ready
 	$(BIN)/pytest -m chaos $(ARGS)
+
+zoo: .venv/dev.ready
+	$(BIN)/python -m benchmarks zoo $(ARGS)
 
 benchmark: .venv/rivals.ready
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,9 @@
-"""The library's own costs: the idle engine, LARS beside timm's, set-up time, schedule memory."""
+"""The library's own costs: the idle engine, LARS beside timm's, set-up, imports, memory."""
 
+import functools
 import statistics
+import subprocess
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -101,6 +104,24 @@ def _schedule_bytes() -> dict[str, int]:
     return dict(list(peaks.items())[1:])
 
 
+def _import_seconds(options: Options) -> dict[str, float]:
+    """After `import torch`, and after an optimizer, whose own imports any training loop pays."""
+    scripts = {
+        "import sooner": ("import torch", "import sooner"),
+        "from sooner import boost": (
+            "import torch; torch.optim.SGD([torch.zeros(1)])",
+            "from sooner import boost",
+        ),
+    }
+
+    def timed(before: str, statement: str) -> float:
+        code = f"import timeit; {before}; print(timeit.timeit({statement!r}, number=1))"
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    actions = {label: functools.partial(timed, *lines) for label, lines in scripts.items()}
+    return _alternate(actions, 1 if options.quick else 5)
+
+
 def run(results: Results, options: Options) -> str:
     idle = results.measure("overhead/engine", in_new_process, _idle_engine, options)
     added = f"{idle['engine'] / idle['plain'] - 1:+.2%} on a step of {1e3 * idle['plain']:.1f} ms"
@@ -114,6 +135,8 @@ def run(results: Results, options: Options) -> str:
         seconds = results.measure(key, in_new_process, _set_up_seconds, level, options)
         times = ", ".join(f"{value:.2f} s for {layers}" for layers, value in seconds.items())
         rows.append([f"Set-up of {level}, by layers", times])
+    imports = results.measure("overhead/import", _import_seconds, options)
+    rows += [[f"`{line}`", f"{1e3 * seconds:.0f} ms"] for line, seconds in imports.items()]
     peaks = results.measure("overhead/schedule", in_new_process, _schedule_bytes)
     sizes = ", ".join(f"{peak / 1024:.0f} KiB for {steps} steps" for steps, peak in peaks.items())
     return table(["Cost", "Measured"], [*rows, ["Peak memory of `boost` with freezing", sizes]])

@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+from benchmarks.harness import Options
 from benchmarks.peers import import_peer
+from benchmarks.workloads import save_images
+from sooner.demo.data import load
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +25,11 @@ def torchvision():
 @pytest.fixture(scope="session")
 def transformers():
     return import_peer("transformers")
+
+
+@pytest.fixture(scope="session")
+def options(tmp_path_factory):
+    """The benchmarks', on the demo's digits."""
+    images = tmp_path_factory.mktemp("benchmark") / "images.pt"
+    save_images(load(None), images)
+    return Options(quick=True, compile=False, device="cpu", images=images)

@@ -2,16 +2,8 @@ import pytest
 
 from benchmarks import quality
 from benchmarks.arms import SAFE_O1, Arm, Trainer
-from benchmarks.harness import Options, Results
-from benchmarks.workloads import WORKLOADS, save_images
-from sooner.demo.data import load
-
-
-@pytest.fixture(scope="module")
-def options(tmp_path_factory):
-    images = tmp_path_factory.mktemp("benchmark") / "images.pt"
-    save_images(load(None), images)
-    return Options(quick=True, compile=False, device="cpu", images=images)
+from benchmarks.harness import Results
+from benchmarks.workloads import WORKLOADS
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

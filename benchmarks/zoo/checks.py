@@ -1,0 +1,98 @@
+"""What must hold for one architecture at one level."""
+
+import io
+import statistics
+import traceback
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+import sooner
+from benchmarks.harness import Options
+from benchmarks.zoo.specimens import SPECIMENS
+from sooner.compat import AutoBoost
+from sooner.errors import SoonerWarning
+
+LEVELS = ("safe", "O1", "fast")
+# The copy resumes on small images, and then passes every change of level "fast".
+_STEPS, _SAVED_AFTER = 32, 14
+# The last losses, as a share of the first.
+_LEARNT = 0.8
+
+
+class _Training:
+    def __init__(self, name: str, level: str, options: Options, seed: int = 0) -> None:
+        torch.manual_seed(seed)
+        self.specimen = specimen = SPECIMENS[name](options)
+        self.runs = [
+            sooner.boost(model, optimizer, level, total_steps=_STEPS, example=example)
+            for model, optimizer, example in specimen.parts(with_examples=level == "O1")
+        ]
+        self.objects = [item for part in specimen.parts() for item in part[:2]]
+
+    def train(self, steps: range) -> list[float]:
+        losses = []
+        for step in steps:
+            torch.manual_seed(step)
+            losses.append(self.specimen.step(step))
+        return losses
+
+    def saved(self) -> bytes:
+        torch.save([item.state_dict() for item in self.objects], file := io.BytesIO())
+        return file.getvalue()
+
+    def load(self, checkpoint: bytes) -> None:
+        states = torch.load(io.BytesIO(checkpoint), weights_only=True)
+        for item, state in zip(self.objects, states, strict=True):
+            item.load_state_dict(state)
+
+    def weights(self) -> list[dict[str, Any]]:
+        return [item.state_dict() for item in self.objects if isinstance(item, nn.Module)]
+
+    def remove(self) -> None:
+        for run in self.runs:
+            run.remove()
+
+
+def check(name: str, level: str, options: Options) -> dict[str, Any]:
+    outcome: dict[str, Any] = {"applied": [], "skipped": {}, "faults": []}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SoonerWarning)  # the report has the same reasons
+        try:
+            _examine(name, level, options, outcome)
+        except Exception:
+            outcome["faults"].append(traceback.format_exc())
+    return outcome
+
+
+def _examine(name: str, level: str, options: Options, outcome: dict[str, Any]) -> None:
+    whole, faults = _Training(name, level, options), outcome["faults"]
+    losses = whole.train(range(_SAVED_AFTER))
+    checkpoint = whole.saved()
+    losses += whole.train(range(_SAVED_AFTER, _STEPS))
+    outcome["losses"] = first, last = losses[0], statistics.fmean(losses[-4:])
+    if not last < _LEARNT * first:
+        faults.append(f"the loss went from {first:.3g} to {last:.3g}")
+
+    for run in whole.runs:
+        outcome["applied"] += [method for method in run.applied if method not in outcome["applied"]]
+        for method, entry in run.as_dict()["methods"].items():
+            if entry["status"] == "pending" or not entry["detail"]:
+                faults.append(f"{method} gives no verdict")
+            elif entry["status"] == "skipped":
+                outcome["skipped"][method] = entry["detail"]
+    whole.remove()
+
+    resumed = _Training(name, level, options, seed=1)
+    resumed.load(checkpoint)
+    resumed.train(range(_SAVED_AFTER, _STEPS))
+    torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
+    resumed.remove()
+
+    fresh = SPECIMENS[name](options).parts(with_examples=True)
+    for (model, _, example), weights in zip(fresh, whole.weights(), strict=True):
+        if level == "O1":
+            AutoBoost("O1").network_auto_process_eval(model, example=example)
+        model.load_state_dict(weights)
