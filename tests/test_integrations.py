@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from contract import batch
 from networks import small_resnet
 from support import accumulating, assert_same, on_ranks, parameters_in, pinned, sgd
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -261,6 +263,38 @@ def test_bad_arguments_and_missing_extras(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r'pip install "sooner\[huggingface\]"'):
         integrations.HuggingFaceCallback()
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [({"deepspeed": "zero.json"}, "DeepSpeed"), ({"_n_gpu": 2}, "DataParallel")]
+)
+def test_hugging_faces_unfit_set_ups_are_refused_by_name(change, name, tmp_path):
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
+    vars(arguments).update(change)  # this machine has neither, so the constructor would object
+    with pytest.raises(ConfigError, match=name):
+        integrations.HuggingFaceCallback().on_init_end(arguments, None, None, model=Classifier())
+
+
+@pytest.mark.parametrize("name", ["DeepSpeed", "FSDP"])
+def test_lightnings_unfit_strategies_are_refused_by_name(name):
+    kind = getattr(lightning.pytorch.strategies, f"{name}Strategy")
+    trainer = types.SimpleNamespace(strategy=kind.__new__(kind))
+    with pytest.raises(ConfigError, match=name):
+        integrations.LightningCallback().setup(trainer, lightning.LightningModule(), "fit")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:FSDP")
+def test_fsdp1_and_scripted_models_are_refused_by_name():
+    scripted = torch.jit.script(nn.Linear(2, 2))
+    with pytest.raises(ConfigError, match="ScriptModule"):
+        sooner.boost(scripted, sgd(scripted))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+        with pytest.raises(NotImplementedError, match="FSDP1"):
+            sooner.boost(wrapped, sgd(wrapped))
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)

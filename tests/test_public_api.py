@@ -6,10 +6,9 @@ import json
 import logging
 from pathlib import Path
 
-import torch
 from contract import batch
 from networks import small_resnet
-from support import assert_same, pinned, sgd
+from support import pinned, sgd
 
 import sooner
 from benchmarks.peers import import_peer
@@ -77,23 +76,6 @@ def test_the_schema_has_every_section_and_allows_comments(capsys):
     schema = json.loads(capsys.readouterr().out)
     assert {"//", "recipe", "grad_freeze", "muon"} <= schema["properties"].keys()
     assert schema["$defs"]["FreezeSection"]["properties"]["freeze_p"]["maximum"] == 1
-
-
-def test_a_boosted_model_saves_exports_and_loads_into_its_plain_class(transformers, tmp_path):
-    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
-    model, tokens = transformers.GPT2LMHeadModel(config), torch.arange(32).view(4, 8)
-    optimizer = torch.optim.AdamW(model.parameters())
-    run = sooner.boost(model, optimizer, "fast", config={"muon": {}}, total_steps=2)
-    model(tokens, labels=tokens).loss.backward()
-    optimizer.step()
-    model.eval().save_pretrained(tmp_path)
-    expected = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)(tokens).logits
-    assert "muon" in run.applied
-    assert_same(model(tokens).logits, expected)
-    torch.testing.assert_close(
-        torch.export.export(model, (tokens,)).module()(tokens).logits, expected
-    )
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ from benchmarks.zoo.specimens import SPECIMENS
 from sooner.compat import AutoBoost
 from sooner.errors import SoonerWarning
 
-LEVELS = ("safe", "O1", "fast")
+# With their steps. O1's head starts with logits between -1 and 1, and most layers rest.
+LEVELS = {"safe": 32, "O1": 96, "fast": 32}
 # The copy resumes on small images, and then passes every change of level "fast".
-_STEPS, _SAVED_AFTER = 32, 14
+_RESUMED_STEPS = 18
 # The last losses, as a share of the first.
 _LEARNT = 0.8
 
@@ -27,7 +28,7 @@ class _Training:
         torch.manual_seed(seed)
         self.specimen = specimen = SPECIMENS[name](options)
         self.runs = [
-            sooner.boost(model, optimizer, level, total_steps=_STEPS, example=example)
+            sooner.boost(model, optimizer, level, total_steps=LEVELS[level], example=example)
             for model, optimizer, example in specimen.parts(with_examples=level == "O1")
         ]
         self.objects = [item for part in specimen.parts() for item in part[:2]]
@@ -69,9 +70,10 @@ def check(name: str, level: str, options: Options) -> dict[str, Any]:
 
 def _examine(name: str, level: str, options: Options, outcome: dict[str, Any]) -> None:
     whole, faults = _Training(name, level, options), outcome["faults"]
-    losses = whole.train(range(_SAVED_AFTER))
+    last_steps = range(LEVELS[level] - _RESUMED_STEPS, LEVELS[level])
+    losses = whole.train(range(last_steps.start))
     checkpoint = whole.saved()
-    losses += whole.train(range(_SAVED_AFTER, _STEPS))
+    losses += whole.train(last_steps)
     outcome["losses"] = first, last = losses[0], statistics.fmean(losses[-4:])
     if not last < _LEARNT * first:
         faults.append(f"the loss went from {first:.3g} to {last:.3g}")
@@ -87,7 +89,7 @@ def _examine(name: str, level: str, options: Options, outcome: dict[str, Any]) -
 
     resumed = _Training(name, level, options, seed=1)
     resumed.load(checkpoint)
-    resumed.train(range(_SAVED_AFTER, _STEPS))
+    resumed.train(last_steps)
     torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
     resumed.remove()
 
