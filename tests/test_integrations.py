@@ -283,11 +283,16 @@ def test_lightnings_unfit_strategies_are_refused_by_name(name):
         integrations.LightningCallback().setup(trainer, lightning.LightningModule(), "fit")
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:FSDP")
-def test_fsdp1_and_scripted_models_are_refused_by_name():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script a model")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_refused_by_name():
     scripted = torch.jit.script(nn.Linear(2, 2))
     with pytest.raises(ConfigError, match="ScriptModule"):
         sooner.boost(scripted, sgd(scripted))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:FSDP")
+def test_fsdp1_is_refused_by_name():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         wrapped = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))

@@ -85,8 +85,10 @@ def test_is_being_transformed():
 
     for call in (function, torch.func.grad(function), torch.vmap(function)):
         call(torch.ones(2))
-    torch.jit.trace(function, torch.ones(2), check_trace=False)
-    assert seen == [False, True, True, True]
+    assert seen == [False, True, True]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        torch.jit.trace(function, torch.ones(2), check_trace=False)
+        assert seen[3:] == [True]
 
 
 def test_onednn_bfloat16_follows_the_instruction_set_limit():

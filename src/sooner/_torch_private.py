@@ -83,7 +83,8 @@ def release_fsdp_groups(modules: list[Any]) -> None:
             module.reset_iter_state()
         # Gradients that were not reduced yet would be added to the next pass's.
         for parameter in (p for group in state._fsdp_param_groups for p in group.fsdp_params):
-            parameter.unsharded_accumulated_grad = None
+            if "unsharded_accumulated_grad" in vars(parameter):  # torch 2.16 derives it
+                parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
     for info in _fsdp_mesh_infos(modules):
