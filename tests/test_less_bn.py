@@ -211,6 +211,20 @@ def test_surgery_asks_for_an_example_when_it_cannot_guess():
     assert convert(model, example={"image": torch.randn(1, 3, 8, 8)}).applied == ["less_bn"]
 
 
+def test_surgery_finds_the_one_length_that_a_position_table_allows():
+    class FixedLength(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
+            self.positions = nn.Parameter(torch.zeros(1, 7, 4))
+
+        def forward(self, x):
+            return self.head(self.tokens(x) + self.positions)
+
+    model = FixedLength()
+    assert sooner.boost(model, sgd(model), "O0", methods=[FNHead()]).applied == ["fn_head"]
+
+
 def test_surgery_that_breaks_the_model_is_undone():
     class ReadsItsHead(nn.Module):
         def __init__(self):

@@ -81,7 +81,26 @@ def test_a_planted_gain_of_two_is_found_and_lies_in_the_interval(planted, sign):
 def test_a_shorter_plain_run_that_does_as_well_denies_the_win():
     result = compared({"lucky": {}}, noise=0, ceiling=60)
     assert result.best is None
-    assert "plain scores about as well in the same time" in result.verdict
+    assert "plain scores about as well in the same time. Try plain with" in result.verdict
+
+
+def test_a_shorter_plain_run_is_not_advised_where_it_scores_clearly_less():
+    results = [compared({"a": {"worth": 1.1}}, world, noise=0.5) for world in range(100)]
+    ties = [result for result in results if "about as well" in result.verdict]
+    advised = [result for result in ties if "Try plain" in result.verdict]
+    assert 0 < len(advised) < len(ties)
+    for result in advised:
+        full = [run.score for run in result.runs if run.seed > 2 and run.steps == STEPS]
+        assert result.arms[0].score - result.arms[-1].score <= max(full) - min(full)
+
+
+def test_a_short_search_is_confirmed_near_a_length_that_it_tried():
+    result = compared({"a": {"worth": 8}}, budget=9 * STEPS)
+    own = [run for run in result.runs if run.recipe == "a"]
+    tried, confirmed = (
+        [run.steps for run in own if (run.seed > 2) == new] for new in (False, True)
+    )
+    assert min(tried) / 1.16 < confirmed[0] < min(tried)
 
 
 def test_the_winner_is_confirmed_on_new_seeds_and_losers_are_dropped_early():

@@ -144,8 +144,9 @@ class Run:
         return f"Run(level={self._level!r}, applied={self.applied}, updates={self.updates})"
 
 
-def method_lines(run: Run) -> list[str]:
+def method_lines(run: Run, but: str = "") -> list[str]:
     methods, lines = run.as_dict()["methods"], []
+    methods.pop(but, None)
     name_width = max(map(len, methods), default=0)
     for name, entry in sorted(methods.items(), key=lambda item: item[1]["status"]):
         start = f"  {entry['status']}  {name:{name_width}}  "

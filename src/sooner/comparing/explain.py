@@ -89,7 +89,7 @@ def _observe(
     return {
         "phases": {phase: statistics.fmean(step[phase] for step in later) for phase in _PHASES},
         "steps": len(later),
-        "reports": [line for run, _ in booster.runs for line in method_lines(run)],
+        "reports": [line for run, _ in booster.runs for line in method_lines(run, but="compile")],
     }
 
 

@@ -145,9 +145,16 @@ class Study:
         return max(1, round(min(max(steps, _SHORTEST * self.steps), _LONGEST * self.steps)))
 
     def length_for(self, candidate: Candidate) -> int:
-        """At which its runs so far say that it matches plain."""
+        """At which it matches plain. Scores fall off steeply, so it stays near a tried length."""
         assert candidate.curve is not None
-        return self._bounded(candidate.curve.steps)
+        shortest = min(point.steps for point in candidate.points) / _DITHER
+        return self._bounded(max(candidate.curve.steps, shortest))
+
+    def _seconds_for(self, candidate: Candidate) -> float:
+        curve = candidate.curve
+        assert curve is not None
+        stretch: float = (self.length_for(candidate) / curve.steps) ** curve.elasticity
+        return curve.seconds * stretch
 
     def _point(self, trial: Trial, plain: Trial) -> Point:
         return Point(trial.steps, self.sign * (trial.score - plain.score), trial.seconds)
@@ -188,38 +195,35 @@ class Study:
             if (name := f"{leader.name} without {method}") not in taken
         ]
 
+    def _set_up_seconds(self) -> float:
+        """Of one run. The least seen, since the very first also waits for torch's import."""
+        trials = [*self.plain.values(), *(t for c in self.candidates for t in c.trials)]
+        return min(trial.wall_seconds - trial.seconds for trial in trials if trial.error is None)
+
     def confirmation_seconds(self) -> float:
         """What the leader's test would still take."""
-        if (leader := self._best()) is None or leader.curve is None:
+        if (leader := self._best()) is None:
             return 0.0
-        first = next(iter(self.plain.values()))
-        each = (
-            self.plain_seconds + 2 * leader.curve.seconds + 3 * (first.wall_seconds - first.seconds)
-        )
+        each = self.plain_seconds + 2 * self._seconds_for(leader) + 3 * self._set_up_seconds()
         return each * (self._new_seeds - len(leader.confirmations))
 
     def seconds_left(self) -> float | None:
         if not self.plain:
             return None
-        first = next(iter(self.plain.values()))
-        searching = sum(
-            (self._trials_each - len(c.trials))
-            * ((c.curve or first).seconds + first.wall_seconds - first.seconds)
-            for c in self.candidates
-            if c.state == "searching" and self.leader is None
-        )
-        return (
-            searching
-            + (self._seeds - len(self.plain)) * first.wall_seconds * (self.leader is None)
-            + self.confirmation_seconds()
-        )
+        runs = [self.plain_seconds] * (self._seeds - len(self.plain))
+        for candidate in self.candidates:
+            if candidate.state == "searching":
+                seconds = self._seconds_for(candidate) if candidate.curve else self.plain_seconds
+                runs += [seconds] * (self._trials_each - len(candidate.trials))
+        searching = sum(runs) + len(runs) * self._set_up_seconds() if self.leader is None else 0
+        return searching + self.confirmation_seconds()
 
     def _confirm(self) -> None:
         leader = self.leader
         assert leader is not None
         assert leader.curve is not None
         steps = self.length_for(leader)
-        equal_steps = max(1, round(self.steps * leader.curve.seconds / self.plain_seconds))
+        equal_steps = max(1, round(self.steps * self._seconds_for(leader) / self.plain_seconds))
         for seed in range(self._seeds, self._seeds + self._new_seeds):
             plain = self._run_plain(self.steps, seed)
             trial = self._runner.run(leader.name, leader.recipe, steps, seed, 0.0)
@@ -238,6 +242,12 @@ class Study:
         return is_clearly_positive(
             [self.sign * (own.score - short.score) for own, _, short in pairs]
         )
+
+    def plain_could_be_shorter(self, candidate: Candidate) -> bool:
+        """Whether plain, at equal time, ends within its own spread of the full run."""
+        full = [plain.score for _, plain, _ in candidate.confirmations]
+        short = statistics.fmean(run.score for _, _, run in candidate.confirmations)
+        return self.sign * (statistics.fmean(full) - short) <= statistics.stdev(full)
 
     @property
     def winner(self) -> Candidate | None:

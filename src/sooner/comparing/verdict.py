@@ -45,9 +45,13 @@ def _verdict(study: Study) -> str:
     if len(leader.confirmations) < 2:
         return f"{leader.name} leads, but the budget ended before new seeds could confirm that."
     if not study.beats_equal_time(leader):
+        advice = "More seeds would tell them apart."
+        if study.plain_could_be_shorter(leader):
+            short = leader.confirmations[0][2].steps
+            advice = f"Try plain with {short:,} steps instead of {study.steps:,}."
         return (
             f"{_NO_WINNER}: {leader.name} leads, but plain scores about as well in the same time. "
-            f"Try plain with {leader.confirmations[0][2].steps:,} steps instead of {study.steps:,}."
+            f"{advice}"
         )
     if (gain := leader.gain) is None:
         return f"{_NO_WINNER}: {leader.name} leads, but its score does not grow with its steps."

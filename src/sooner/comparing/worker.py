@@ -35,11 +35,16 @@ def _answer(folder: Path) -> None:
         answer = {"error": str(error)}
     except BaseException as error:
         is_usage = isinstance(error, ConfigError) and not is_loaded
-        problem = str(error) if is_usage else summarize(error)
+        problem = str(error) if is_usage else _problem(error)
         answer = {"error": problem, "traceback": traceback.format_exc(), "is_usage": is_usage}
     (folder / ANSWER).write_text(json.dumps(answer), "utf-8")
     sys.stdout.flush()
     sys.stderr.flush()
+
+
+def _problem(error: BaseException) -> str:
+    """Our own errors stay whole, since they end with their remedy."""
+    return (str(error) if isinstance(error, ConfigError) else summarize(error)).removesuffix(".")
 
 
 def _serve() -> None:

@@ -61,12 +61,20 @@ def _guesses(model: nn.Module) -> Iterator[Inputs]:
     shapes: dict[tuple[int, ...], None] = {}
     for layer in itertools.islice(layers, _LAYERS_TRIED):
         if isinstance(layer, nn.Embedding):
-            yield Inputs((torch.zeros(2, 4, dtype=torch.long, device=layer.weight.device),))
+            for length in _lengths(model):
+                yield Inputs((layer.weight.new_zeros(2, length, dtype=torch.long),))
             continue
         for shape in _input_shapes(layer):
             if shape not in shapes:
                 shapes[shape] = None
                 yield Inputs((layer.weight.new_zeros(shape),))
+
+
+def _lengths(model: nn.Module) -> list[int]:
+    """A model that adds its whole position table takes sequences of that length alone."""
+    holders = (module for module in model.modules() if next(module.children(), None) is not None)
+    tables = (t for m in holders for t in (*m.parameters(False), *m.buffers(False)) if t.dim() > 1)
+    return [4, *(table.shape[-2] for table in itertools.islice(tables, 2))]
 
 
 def _input_shapes(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear) -> list[tuple[int, ...]]:
