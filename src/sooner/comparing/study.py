@@ -202,9 +202,9 @@ class Study:
 
     def confirmation_seconds(self) -> float:
         """What the leader's test would still take."""
-        if (leader := self._best()) is None:
+        if (leader := self._best()) is None or leader.curve is None:
             return 0.0
-        each = self.plain_seconds + 2 * self._seconds_for(leader) + 3 * self._set_up_seconds()
+        each = self.plain_seconds + 2 * leader.curve.seconds + 3 * self._set_up_seconds()
         return each * (self._new_seeds - len(leader.confirmations))
 
     def seconds_left(self) -> float | None:
