@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from networks import small_resnet
 from support import sgd
 
 import sooner
+from sooner.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -48,6 +50,21 @@ def test_python_examples_run(code, capsys):
     else:
         assert isinstance(names["run"], sooner.Run)
         assert names["run"].updates > 0 or "loader" not in code
+
+
+def commands():
+    lines = (line for block in blocks("sh") for line in block.values[0].splitlines())
+    return [shlex.split(line)[1:] for line in lines if line.startswith("sooner ")]
+
+
+@pytest.mark.parametrize("words", commands(), ids=" ".join)
+def test_commands_run(words, tmp_path, monkeypatch, capsys):
+    """On the example's task, and cut short by a later flag."""
+    monkeypatch.chdir(tmp_path)
+    command, _, *flags = words
+    flags += ["--steps", "4", "--budget", "9s"] if command == "compare" else []
+    assert main([command, f"{ROOT}/examples/task.py:task", *flags]) == 0
+    assert ("Report:" if command == "compare" else "A plain step") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
