@@ -157,7 +157,7 @@ class OptTFTWrapper(OptimizerWrapper):
 
     def _agree(self) -> bool:
         """Whether the update may go ahead."""
-        cluster = Cluster()
+        cluster = Cluster()  # anew, since the process group may be younger than this wrapper
         team, checksum = cluster.team(), self._replica.checksum() if self.uce else 0
         is_unchanged = self._checksum_after_update in (None, checksum)
         own = Standing(cluster.rank, 0, self.steps, checksum, is_unchanged)

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from torch.optim import Optimizer
+
+from sooner.engine.optimizers import innermost
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Method
+from sooner.engine.rates import PeakRate
 from sooner.engine.tunable import AUTO
 from sooner.errors import ConfigError
 from sooner.graph.trace import Trace
@@ -41,3 +45,27 @@ class Elective(Method):
             self.applied, self.detail = False, reason
         else:
             self.report_skipped(reason)
+
+
+class InsideOptimizer(Elective):
+    """Works within the optimizers that it knows, and follows the peak of their schedule."""
+
+    def enter_optimizer(self, kinds: tuple[type[Optimizer], ...], names: str) -> None:
+        """At set-up. With any other optimizer it stands aside for good."""
+        self._optimizer = innermost(self.engine.optimizer)
+        self.watches_forward = isinstance(self._optimizer, kinds)
+        if self.watches_forward:
+            self._peak = PeakRate(self._optimizer)
+        else:
+            self.stand_aside(f"it works inside {names}, not {type(self._optimizer).__name__}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"peak": self._peak.state_dict()} if self.watches_forward else {}
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if self.watches_forward:
+            PeakRate(self._optimizer).load_state_dict(state["peak"])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.watches_forward:
+            self._peak.load_state_dict(state["peak"])

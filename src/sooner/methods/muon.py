@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
-from sooner.engine.elective import UNPROVEN_WHEN_PRETRAINED, Elective
+from sooner.engine.elective import UNPROVEN_WHEN_PRETRAINED, InsideOptimizer
 from sooner.engine.hardware import has_native_bfloat16
-from sooner.engine.optimizers import Group, innermost
+from sooner.engine.optimizers import Group
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Stage, Update
-from sooner.engine.rates import PeakRate, rate_of
+from sooner.engine.rates import rate_of
 from sooner.errors import ConfigError, real_number
 from sooner.functional.orthogonal import orthogonalization_flops, orthogonalize
 from sooner.graph.roles import Weight, weights_in
@@ -35,7 +35,7 @@ _MOST_EXTRA_FLOPS = 0.5
 _LEAST_BFLOAT16_SIDE = 128
 
 
-class Muon(Elective):
+class Muon(InsideOptimizer):
     """Steps each hidden weight along its orthogonalized Nesterov momentum.
 
     `rate` is the step at the peak of the user's schedule. By default it follows from the run's
@@ -56,12 +56,7 @@ class Muon(Elective):
 
     def set_up(self) -> None:
         self._weights: dict[Tensor, Weight] = {}
-        self._optimizer = innermost(self.engine.optimizer)
-        if not isinstance(self._optimizer, SGD | Adam):
-            self.watches_forward = False
-            kind = type(self._optimizer).__name__
-            return self.stand_aside(f"it works inside SGD, Adam and AdamW, not {kind}")
-        self._peak = PeakRate(self._optimizer)
+        self.enter_optimizer((SGD, Adam), "SGD, Adam and AdamW")
 
     def plan(self, probe: Probe, trace: Trace) -> str | None:
         trained, everything = self.engine.trained_parameters(), weights_in(trace)
@@ -178,17 +173,6 @@ class Muon(Elective):
             result = _orthogonal_along(result, 1 - weight.output_axis, 1)
         result = _orthogonal_along(result, weight.output_axis, weight.blocks)
         return result.to(stacked.dtype).contiguous()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"peak": self._peak.state_dict()} if self.watches_forward else {}
-
-    def check_state(self, state: dict[str, Any]) -> None:
-        if self.watches_forward:
-            PeakRate(self._optimizer).load_state_dict(state["peak"])
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.watches_forward:
-            self._peak.load_state_dict(state["peak"])
 
 
 def _matrix_shape(parameter: Tensor, weight: Weight) -> tuple[int, int]:

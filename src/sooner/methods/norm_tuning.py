@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from sooner.engine.elective import Elective
-from sooner.engine.optimizers import innermost
+from sooner.engine.elective import InsideOptimizer
 from sooner.engine.probe import Probe
 from sooner.engine.protocol import Stage, Update
-from sooner.engine.rates import PeakRate, scale_step
+from sooner.engine.rates import scale_step
 from sooner.errors import ConfigError, real_number
 from sooner.graph.roles import is_convolutional, norm_layers, weights_in
 from sooner.graph.trace import Trace
@@ -23,7 +22,7 @@ _LARGEST_STEP = 0.03
 _PERIOD = 4
 
 
-class NormTuning(Elective):
+class NormTuning(InsideOptimizer):
     """Trains norm layers at up to `factor` times Adam's rate, and early convolutions rarely.
 
     `depth` is the share of the model's arithmetic that counts as early.
@@ -46,12 +45,7 @@ class NormTuning(Elective):
     def set_up(self) -> None:
         self._resting: list[nn.Parameter] = []
         self._usual_scale: float | None = None
-        self._optimizer = innermost(self.engine.optimizer)
-        if not isinstance(self._optimizer, Adam):
-            self.watches_forward = False
-            kind = type(self._optimizer).__name__
-            return self.stand_aside(f"it works inside Adam and AdamW, not {kind}")
-        self._peak = PeakRate(self._optimizer)
+        self.enter_optimizer((Adam,), "Adam and AdamW")
 
     def plan(self, probe: Probe, trace: Trace) -> str | None:
         if self.is_automatic and not self.engine.origin.is_pretrained:
@@ -87,18 +81,11 @@ class NormTuning(Elective):
             scale_step(update.scope, self._norms, max(1.0, min(self.factor, limit)))
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.watches_forward:
-            return {}
-        return {"peak": self._peak.state_dict(), "usual_scale": self._usual_scale}
-
-    def check_state(self, state: dict[str, Any]) -> None:
-        if self.watches_forward:
-            PeakRate(self._optimizer).load_state_dict(state["peak"])
+        return {**super().state_dict(), "usual_scale": self._usual_scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.watches_forward:
-            self._peak.load_state_dict(state["peak"])
-            self._usual_scale = state.get("usual_scale")
+        super().load_state_dict(state)
+        self._usual_scale = state.get("usual_scale")
 
 
 def _root_mean_square(scales: list[nn.Parameter]) -> float:
