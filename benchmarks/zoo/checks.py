@@ -4,6 +4,8 @@ import io
 import statistics
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,9 +59,21 @@ class _Training:
             run.remove()
 
 
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    """Otherwise threads add up the gradient of `weight[positions]` in any order, as in Whisper."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
 def check(name: str, level: str, options: Options) -> dict[str, Any]:
     outcome: dict[str, Any] = {"applied": [], "skipped": {}, "faults": []}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _deterministic_kernels():
         warnings.simplefilter("ignore", SoonerWarning)  # the report has the same reasons
         try:
             _examine(name, level, options, outcome)
