@@ -4,6 +4,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,39 @@ import torch.nn.functional as F
 import sooner
 from benchmarks import models
 from benchmarks.harness import Options, Results, table
-from benchmarks.workloads import adamw, library_text, text_windows
+from benchmarks.workloads import adamw, library_text, load_images, text_windows
+from examples.task import task as digits_task
 from sooner.comparing.api import CONFIG_NAME
 from sooner.comparing.measuring import measure
 from sooner.comparing.processes import Processes
 from sooner.comparing.recipes import PLAIN_RECIPE
 from sooner.comparing.tasks import TaskSource
-from sooner.demo.training import make_scheduler
+from sooner.demo import training
+from sooner.demo.resnet import ResNet
 
 _NEW_SEEDS = (100, 101, 102)
 _COMPARISONS = 20
 _HALF_THE_WAIT = {"level": "O0", "clip_norm": 1e9}
+
+
+def _train(model: torch.nn.Module, optimizer: Any, batches: Any, boost: Any, steps: int) -> None:
+    scheduler = training.make_scheduler(optimizer, steps)
+    boost(model, optimizer)
+    for x, y in itertools.islice(batches, steps):
+        models.loss_of(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+
+
+def image_task(options: Options, boost: Any, steps: int, seed: int) -> float:
+    train, held = load_images(options, "train"), load_images(options, "validation")[:2000]
+    model = ResNet((1, 1, 1), channels=train.images.shape[1])
+    batches = training.batches(train, 64, seed, flip=True)
+    _train(model, training.make_optimizer(model, 0.2), batches, boost, steps)
+    with torch.no_grad():
+        logits = [model.eval()(training.to_inputs(x)) for x in held.images.split(250)]
+    return F.cross_entropy(torch.cat(logits), held.labels).item()
 
 
 def text_task(boost: Any, steps: int, seed: int) -> float:
@@ -33,14 +56,7 @@ def text_task(boost: Any, steps: int, seed: int) -> float:
         for split in ("train", "validation")
     )
     model = models.GPT(width=64, layers=2, heads=2)
-    optimizer = adamw(model, 0.012)
-    scheduler = make_scheduler(optimizer, steps)
-    boost(model, optimizer)
-    for x, y in itertools.islice(text_windows(train, 16, 64, seed), steps):
-        models.loss_of(model(x), y).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
+    _train(model, adamw(model, 0.012), text_windows(train, 16, 64, seed), boost, steps)
     x, y = next(text_windows(held, 256, 64, seed=0))
     with torch.no_grad():
         return models.loss_of(model.eval()(x), y).item()
@@ -70,7 +86,7 @@ def _known_gain(world: int, recipes: dict[str, Any]) -> dict[str, Any]:
     return {"best": result.best, "interval": result.interval}
 
 
-def _delivery(task: str, steps: int) -> dict[str, Any]:
+def _delivery(task: Callable[..., float], steps: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         result = sooner.compare(task, steps=steps, goal="min", out=folder)
@@ -84,7 +100,7 @@ def _delivery(task: str, steps: int) -> dict[str, Any]:
             "plain": (PLAIN_RECIPE, steps),
             "best": ({"config": Path(folder, CONFIG_NAME)}, result.config["recipe"]["total_steps"]),
         }
-        with Processes(TaskSource.from_text(task)) as processes:
+        with Processes(TaskSource.from_function(task)) as processes:
             for seed, (label, arm) in itertools.product(_NEW_SEEDS, arms.items()):
                 run = processes.call(measure, *arm, seed, timeout=None)
                 figures.setdefault(label, []).append([run["seconds"], run["score"]])
@@ -102,10 +118,11 @@ def _delivered(figures: dict[str, Any]) -> list[str]:
 
 
 def run(results: Results, options: Options) -> str:
-    root, rows = Path(__file__).parent.parent, []
+    rows = []
     tasks = {
-        "convolutional": (f"{root}/examples/task.py:task", 300),
-        "text": (f"{__file__}:text_task", 600),
+        "digits": (digits_task, 300),
+        "images": (partial(image_task, options), 500),
+        "text": (text_task, 600),
     }
     for name, (task, steps) in list(tasks.items())[options.quick :]:
         figures = results.measure(f"compare/{name}", _delivery, task, 8 if options.quick else steps)
