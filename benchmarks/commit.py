@@ -53,14 +53,14 @@ def _healing(quick: bool) -> dict[str, float]:
     model(torch.ones(1, _WIDTH)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    replica, team = Replica(model, optimizer, {}), Cluster().team()
+    replica, collectives = Replica(model, optimizer, {}), Cluster().collectives()
     flat = torch.ones(2 * sum(p.numel() for p in model.parameters()))
 
     def heal() -> None:
         """With the checksums that a recovery takes before and after."""
         replica.checksum()
-        state = replica.state() if team.rank == 0 else None
-        if state := broadcast_state(team, 0, state, keeps=team.rank == 1):
+        state = replica.state() if collectives.rank == 0 else None
+        if state := broadcast_state(collectives, 0, state, keeps=collectives.rank == 1):
             replica.load(state)
             replica.checksum()
 

@@ -16,7 +16,7 @@ from benchmarks.models import resnet50
 from benchmarks.tasks import TASKS
 from sooner.demo.resnet import ResNet
 from sooner.methods import DimReduce, Snapshots
-from sooner.subspace.basis import find_basis
+from sooner.methods.mindspore.dim_reduce.basis import find_basis
 
 _FIRST_STEPS, _SECOND_STEPS, _WARM_UP_STEPS, _SNAPSHOTS = 480, 80, 50, 40
 

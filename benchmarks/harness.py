@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from sooner._system import write_whole
-from sooner.engine.hardware import has_native_bfloat16
+from sooner.autotune.hardware import has_native_bfloat16
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from benchmarks.harness import Options, Results, peak_mebibytes, reset_peak, tab
 from benchmarks.models import resnet50
 from benchmarks.ranks import on_ranks, timed
 from sooner.demo.resnet import ResNet
-from sooner.engine.protocol import Update
 from sooner.methods import AdaSum
+from sooner.runtime.method import Update
 
 _WORKERS, _ROUNDS = 4, 15
 

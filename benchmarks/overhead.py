@@ -125,7 +125,7 @@ def _import_seconds(options: Options) -> dict[str, float]:
 def run(results: Results, options: Options) -> str:
     idle = results.measure("overhead/engine", in_new_process, _idle_engine, options)
     added = f"{idle['engine'] / idle['plain'] - 1:+.2%} on a step of {1e3 * idle['plain']:.1f} ms"
-    rows = [["Engine with no method", added]]
+    rows = [["Runtime with no method", added]]
     for name in ("ResNet-20", "ResNet-50"):
         lars = results.measure(f"overhead/LARS/{name}", in_new_process, _lars, name, options)
         times = f"{1e3 * lars['sooner']:.2f} ms; timm's takes {1e3 * lars['timm']:.2f} ms"

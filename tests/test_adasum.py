@@ -31,9 +31,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sooner
 from sooner import methods as m
-from sooner.engine.halving import HalvingPlan
 from sooner.errors import SoonerWarning
 from sooner.functional import adasum
+from sooner.methods.mindspore.adasum.halving import HalvingPlan
 
 VECTORS = vectors("adasum")
 
@@ -57,7 +57,7 @@ def test_unlike_shapes_are_refused():
 
 
 class _Threads:
-    """A team of threads, for more layouts than processes would have time for."""
+    """Collectives between threads, for more layouts than processes would have time for."""
 
     def __init__(self, size):
         self.barrier, self.terms = threading.Barrier(size, timeout=30), {}
@@ -85,13 +85,13 @@ def test_halving_equals_the_formula_for_any_number_and_size_of_nodes(seed):
     nodes, node_size = chance.randint(2, 9), chance.randint(1, 3)
     sizes = [chance.choice([0, 1, 2, 7, 300]) for _ in range(chance.randint(1, 5))]
     deltas, workers = torch.randn(nodes, sum(sizes)) + 0.5, nodes * node_size
-    team = _Threads(workers)
+    collectives = _Threads(workers)
 
     def merge(rank):
-        team.local.rank, flat = rank, deltas[rank // node_size].clone()
+        collectives.local.rank, flat = rank, deltas[rank // node_size].clone()
         plan = HalvingPlan(rank, workers, node_size, sizes)
-        plan.reduce(team, flat, torch.empty(len(flat) // (2 * node_size) + 1))
-        plan.spread(team, flat)
+        plan.reduce(collectives, flat, torch.empty(len(flat) // (2 * node_size) + 1))
+        plan.spread(collectives, flat)
         return flat
 
     with ThreadPoolExecutor(workers) as pool:
@@ -100,7 +100,7 @@ def test_halving_equals_the_formula_for_any_number_and_size_of_nodes(seed):
     torch.testing.assert_close(results[0], expected)
     assert all(result.equal(results[0]) for result in results)
     # Gathering all nodes' changes would send far more.
-    assert sum(team.sent.values()) <= 3 * workers * sum(sizes)
+    assert sum(collectives.sent.values()) <= 3 * workers * sum(sizes)
 
 
 class Given(nn.Module):

@@ -203,7 +203,7 @@ def test_evaluation_and_copies_between_steps_change_nothing(recipe):
 def test_whole_model_pickles_without_the_engine(recipe):
     loop, file = Loop(recipe).train(range(2)), io.BytesIO()
     torch.save(loop.model, file)
-    assert b"sooner.engine" not in file.getvalue()
+    assert b"sooner.runtime" not in file.getvalue()
     file.seek(0)
     x, _ = batch(0)
     assert_same(torch.load(file, weights_only=False).eval()(x), loop.model.eval()(x))

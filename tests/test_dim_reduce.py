@@ -38,7 +38,7 @@ from sooner import methods as m
 from sooner.errors import ConfigError, SoonerWarning
 from sooner.functional import pca_basis
 from sooner.functional.subspace import bfgs_inverse
-from sooner.subspace import basis as basis_files
+from sooner.methods.mindspore.dim_reduce import basis as basis_files
 
 CASES = vectors("dim_reduce")["cases"]
 

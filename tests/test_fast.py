@@ -254,7 +254,7 @@ def test_the_schedule_fits_a_budget_in_updates():
 
 
 def test_the_schedule_fits_a_budget_in_seconds(monkeypatch):
-    monkeypatch.setattr("sooner.engine.budget.perf_counter", itertools.count(0, 60).__next__)
+    monkeypatch.setattr("sooner.runtime.budget.perf_counter", itertools.count(0, 60).__next__)
     assert rates_under(m.Schedule(0, 1), total_seconds=300) == [1, 0.8, 0.6, 0.4, 0.2]
 
 
@@ -273,7 +273,7 @@ def test_the_automatic_schedule_gives_way_to_the_loops_own():
 
 
 def test_seconds_already_spent_survive_a_resume(monkeypatch):
-    monkeypatch.setattr("sooner.engine.budget.perf_counter", itertools.count(0, 1).__next__)
+    monkeypatch.setattr("sooner.runtime.budget.perf_counter", itertools.count(0, 1).__next__)
     model, resumed = nn.Linear(2, 2), nn.Linear(2, 2)
     optimizer, _ = only(m.Schedule(), model, total_seconds=5)
     for _ in range(3):
@@ -286,7 +286,7 @@ def test_seconds_already_spent_survive_a_resume(monkeypatch):
 
 
 def _train_against_unequal_clocks(rank):
-    from sooner.engine import budget
+    from sooner.runtime import budget
 
     budget.perf_counter = itertools.count(0, 1 + 2 * rank).__next__
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from sooner import ft
-from sooner.engine.team import decode, encode
+from sooner.distributed.collectives import decode, encode
 from sooner.errors import ConfigError, SoonerWarning
 from sooner.ft import checkpoint_format
 from sooner.ft.packing import join, split

@@ -17,15 +17,17 @@ from torch import nn
 import sooner
 from benchmarks.models import GPT, TransformerBlock
 from sooner import methods as m
+from sooner.autotune.probe import Probe
+from sooner.autotune.tuning import Tuner
 from sooner.demo.resnet import BasicBlock
-from sooner.engine.probe import Probe
-from sooner.engine.tuning import Tuner
 
 
 @pytest.fixture
 def script(monkeypatch):
     """Sets a pass's time as a function of the choices in force. Returns the passes timed."""
-    monkeypatch.setattr("sooner.methods.bfloat16.has_native_bfloat16", lambda device: True)
+    monkeypatch.setattr(
+        "sooner.methods.same_maths.bfloat16.has_native_bfloat16", lambda device: True
+    )
     timed = []
 
     def install(seconds):
@@ -85,7 +87,9 @@ def test_a_short_run_gets_a_short_probe_with_the_same_verdict(script):
 
 def test_emulated_bfloat16_is_not_tried(script, monkeypatch):
     timed = script(lambda on: 0.5 if on else 1.0)
-    monkeypatch.setattr("sooner.methods.bfloat16.has_native_bfloat16", lambda device: False)
+    monkeypatch.setattr(
+        "sooner.methods.same_maths.bfloat16.has_native_bfloat16", lambda device: False
+    )
     assert "no native bfloat16" in probed(Hybrid(), batch(0)[0], m.Bfloat16()).report()
     assert timed == []
 
@@ -102,7 +106,7 @@ def test_a_convolution_that_is_slow_in_bfloat16_stays_in_float32(script, monkeyp
     def layer_seconds(probe, op, channels_last, in_float32):
         return 10.0 if op.module.groups > 1 and not in_float32 else 1.0
 
-    monkeypatch.setattr("sooner.methods.float32_convolutions._time_layer", layer_seconds)
+    monkeypatch.setattr("sooner.methods.same_maths.float32_convolutions._time_layer", layer_seconds)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3, 2, groups=4), nn.Conv2d(4, 4, 1))
     run = probed(model, batch(0)[0], m.Bfloat16(True), m.Float32Convolutions())
     assert '"float32_convolutions": {"use": ["1"]}' in run.report()
@@ -349,8 +353,8 @@ def test_a_model_that_cannot_be_rehearsed_trains_plainly_and_is_told():
 
 
 def test_no_new_race_starts_once_the_time_is_used_up(monkeypatch):
-    monkeypatch.setattr("sooner.engine.tuning._BUDGET_PASSES", 1)
-    monkeypatch.setattr("sooner.engine.tuning._BUDGET_FLOOR_SECONDS", 0)
+    monkeypatch.setattr("sooner.autotune.tuning._BUDGET_PASSES", 1)
+    monkeypatch.setattr("sooner.autotune.tuning._BUDGET_FLOOR_SECONDS", 0)
     run = probed(Hybrid(), batch(0)[0], m.Bfloat16(True), m.ChannelsLast(), m.Attention())
     assert "matmul: not tried" in reason(run)
 

@@ -44,7 +44,7 @@ def boosted_fast():
 
 def test_the_stored_sample_of_level_fast_resumes(monkeypatch):
     """It was saved after 7 updates, and holds the average that its run had after 14."""
-    monkeypatch.setattr("sooner.methods.muon.has_native_bfloat16", lambda device: False)
+    monkeypatch.setattr("sooner.methods.fewer_steps.muon.has_native_bfloat16", lambda device: False)
     sample = torch.load(SAMPLE.with_name("state-v1-fast.pt"), weights_only=True)
     model, optimizer, run = boosted_fast()
     model.load_state_dict(sample["model"])

@@ -7,12 +7,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner.config.files import ConfigSource
-from sooner.engine.core import Engine
-from sooner.engine.workers import announcing_errors
 from sooner.errors import real_number, whole_number
 from sooner.methods import Method
 from sooner.planning import plan
 from sooner.run import Run
+from sooner.runtime.core import Runtime
+from sooner.runtime.workers import announcing_errors
 
 
 def boost(
@@ -66,7 +66,7 @@ def boost(
             total_seconds = real_number("total_seconds", total_seconds)
         planned = plan(level, config, methods, skip, pretrained, clip_norm)
         settings = planned.resolved.config
-        engine = Engine(
+        engine = Runtime(
             model,
             optimizer,
             planned.methods,

@@ -114,7 +114,7 @@ def forget_failed_group() -> None:
 
 def hooks_without_fsdp(module: nn.Module) -> dict[str, Any]:
     """The module's tables of forward hooks, by attribute, without those that gather shards."""
-    prefixes = ("torch.distributed.fsdp", "sooner.engine")
+    prefixes = ("torch.distributed.fsdp", "sooner.runtime")
     return {
         table: OrderedDict(
             (key, hook)

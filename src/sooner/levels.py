@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from sooner import methods as m
+from sooner.autotune.tunable import AUTO, Tunable
 from sooner.config.resolve import Resolved
 from sooner.config.schema import Section
-from sooner.engine.elective import Elective
-from sooner.engine.tunable import AUTO, Tunable
+from sooner.methods.fewer_steps.base import Elective
 
 # Within a stage the probe decides in this order.
 TUNABLES: tuple[type[Tunable], ...] = (

@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sooner.engine.core import Engine
-from sooner.engine.protocol import STATUS
-from sooner.engine.tunable import Tunable
+from sooner.autotune.tunable import Tunable
 from sooner.errors import ConfigError, warn
 from sooner.levels import share_of_usual_steps
 from sooner.methods import Averaging
+from sooner.runtime.core import Runtime
+from sooner.runtime.method import STATUS
 
 _REPORT_WIDTH = 100
 
@@ -22,7 +22,7 @@ _REPORT_WIDTH = 100
 class Run:
     """A boosted model and optimizer. Get one from `sooner.boost`."""
 
-    def __init__(self, engine: Engine, level: str, left_out: Mapping[str, str]) -> None:
+    def __init__(self, engine: Runtime, level: str, left_out: Mapping[str, str]) -> None:
         self._engine, self._level, self._left_out = engine, level, {**left_out, **engine.left_out}
         self._removed = False
 

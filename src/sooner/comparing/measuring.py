@@ -14,14 +14,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner._boost import boost
+from sooner.autotune.tunable import Tunable
 from sooner.comparing.recipes import Recipe
 from sooner.comparing.tasks import Task, TaskSource, sources_beside
 from sooner.comparing.worker import Misuse
-from sooner.engine.accelerate import unprepared
-from sooner.engine.core import engine_of
-from sooner.engine.tunable import Tunable
 from sooner.graph.randomness import Generators
+from sooner.optim.accelerate import unprepared
 from sooner.run import Run
+from sooner.runtime.core import runtime_of
 
 # A loop that rounds to whole epochs or loses updates to overflows may be off by this much.
 _STEP_TOLERANCE = 0.15
@@ -100,9 +100,9 @@ def measure(
     except (TypeError, ValueError, RuntimeError):
         score = math.nan
     seconds = booster.seconds
-    engines = [engine for _, optimizer in booster.runs if (engine := engine_of(optimizer))]
+    runtimes = [runtime for _, optimizer in booster.runs if (runtime := runtime_of(optimizer))]
     updates = max([*(run.updates for run, _ in booster.runs), *booster.steps_seen.values()])
-    window = max((engine.calls_per_update for engine in engines), default=1)
+    window = max((runtime.calls_per_update for runtime in runtimes), default=1)
     if (
         min(abs(made - steps) for made in (updates, updates * window))
         > _STEP_TOLERANCE * steps + window
@@ -113,7 +113,7 @@ def measure(
         )
     if not math.isfinite(score):
         raise Misuse(f"the task returned {result!r:.60}. It must return a finite validation score")
-    methods = [method for engine in engines for method in engine.methods if method.applied]
+    methods = [method for runtime in runtimes for method in runtime.methods if method.applied]
     return {
         "score": score,
         "seconds": seconds,

@@ -11,12 +11,12 @@ from sooner.compat.less_bn import CentralizationByName, LastRegisteredHead, Less
 from sooner.config.files import ConfigSource
 from sooner.config.resolve import Resolved, resolve
 from sooner.config.schema import Config, FreezeSection, validate
-from sooner.engine.core import Engine
-from sooner.engine.workers import announcing_errors
 from sooner.errors import ConfigError
 from sooner.levels import methods_for, overridden
 from sooner.methods import Centralization, FNHead, Method
 from sooner.run import Run
+from sooner.runtime.core import Runtime
+from sooner.runtime.workers import announcing_errors
 
 _SECTIONS = ("common", "less_bn", "grad_freeze", "grad_accumulation", "dim_reduce")
 
@@ -62,7 +62,7 @@ class AutoBoost:
         left_out = overridden(chosen)
         if methods := [self._by_name(method) for method in chosen if method.name not in left_out]:
             with announcing_errors(network):
-                engine = Engine(network, optimizer, methods, example=example, bucket_starts=starts)
+                engine = Runtime(network, optimizer, methods, example=example, bucket_starts=starts)
             engine.workers.meet_at_set_up()
             self.run = Run(engine, self.level, left_out)
         return network, optimizer

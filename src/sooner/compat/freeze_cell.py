@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sooner.compat.freeze_opt import FreezeOpt
-from sooner.engine.optimizers import parameters_of
 from sooner.errors import ConfigError, real_number, whole_number
 from sooner.methods import Accumulation
+from sooner.optim.optimizers import parameters_of
 
 
 def freeze_cell(

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sooner.engine.core import Engine
-from sooner.engine.optimizers import OptimizerWrapper, parameters_of, require_optimizer
-from sooner.engine.protocol import Method
 from sooner.functional import FreezeSchedule
-from sooner.methods.freezing import Freezing
+from sooner.methods.mindspore.freezing import Freezing
+from sooner.optim.optimizers import OptimizerWrapper, parameters_of, require_optimizer
+from sooner.runtime.core import Runtime
+from sooner.runtime.method import Method
 
 _DEFAULT_GROUPS, _DEFAULT_STRIDE = 10, 6
 
@@ -73,16 +73,16 @@ class FreezeOpt(OptimizerWrapper):
         schedule = _checked_schedule(train_strategy, len(groups))
         self.freezing = ListedFreezing(groups, schedule, optimizer_state)
         super().__init__(opt)
-        self.engine = Engine(None, self, [self.freezing])
+        self.engine = Runtime(None, self, [self.freezing])
 
     def bind(self, network: nn.Module | None, extra: Sequence[Method] = ()) -> None:
         """Freeze ahead of `network`'s forward passes from now on, and add the `extra` methods."""
         old, state = self.engine, self.state_dict()
         old.cleanup.close()
         try:
-            self.engine = Engine(network, self, [self.freezing, *extra])
+            self.engine = Runtime(network, self, [self.freezing, *extra])
         except BaseException:
-            self.engine = Engine(old.model, self, old.methods)
+            self.engine = Runtime(old.model, self, old.methods)
             raise
         finally:
             self.freezing = next(m for m in self.engine.methods if isinstance(m, ListedFreezing))

@@ -4,10 +4,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner.compat.freeze_opt import FreezeOpt, Groups
-from sooner.engine.optimizers import parameters_of, require_optimizer
 from sooner.errors import warn
 from sooner.functional import FreezeSchedule, first_trained_indices
 from sooner.layers import RemovedNorm
+from sooner.optim.optimizers import parameters_of, require_optimizer
 
 
 class GradientFreeze:

@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from sooner import methods
-from sooner.engine.surgery import replace_modules
 from sooner.errors import ConfigTypeError, warn
 from sooner.graph.examples import confirm_runs_after
 from sooner.graph.trace import Trace
 from sooner.graph.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from sooner.layers import CosineHead, RemovedNorm
-from sooner.methods.fn_head import has_cosine_head, head_obstacle
-from sooner.methods.less_bn import plan_removal
+from sooner.methods.mindspore.fn_head import has_cosine_head, head_obstacle
+from sooner.methods.mindspore.less_bn import plan_removal
+from sooner.runtime.surgery import replace_modules
 
 
 def LessBN(network: nn.Module, fn_flag: bool = False, *, example: Any = None) -> nn.Module:

@@ -15,8 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sooner.engine.optimizers import OptimizerWrapper, require_optimizer
-from sooner.engine.team import gathered
+from sooner.distributed.collectives import gathered
 from sooner.errors import ConfigError, summarize, warn, whole_number, writable_folder
 from sooner.ft.checkpoints import Checkpoints, Layout, refuse_to_start_over
 from sooner.ft.cluster import Cluster, Unrecoverable
@@ -24,6 +23,7 @@ from sooner.ft.journal import Journal
 from sooner.ft.packing import broadcast_state
 from sooner.ft.replica import Replica
 from sooner.ft.votes import Standing, trusted
+from sooner.optim.optimizers import OptimizerWrapper, require_optimizer
 
 _VARIABLE = "MS_ENABLE_TFT"
 
@@ -158,11 +158,13 @@ class OptTFTWrapper(OptimizerWrapper):
     def _agree(self) -> bool:
         """Whether the update may go ahead."""
         cluster = Cluster()  # anew, since the process group may be younger than this wrapper
-        team, checksum = cluster.team(), self._replica.checksum() if self.uce else 0
+        collectives, checksum = cluster.collectives(), self._replica.checksum() if self.uce else 0
         is_unchanged = self._checksum_after_update in (None, checksum)
         own = Standing(cluster.rank, 0, self.steps, checksum, is_unchanged)
         try:
-            reports = gathered(team, (astuple(own), self._cluster.stop_requested_at is not None))
+            reports = gathered(
+                collectives, (astuple(own), self._cluster.stop_requested_at is not None)
+            )
         except RuntimeError as error:
             self.save_last_moment(summarize(error))
             raise
@@ -184,14 +186,19 @@ class OptTFTWrapper(OptimizerWrapper):
         return is_sound
 
     def _repair(self, standings: list[Standing]) -> None:
-        sound, team = [standing.rank for standing in trusted(standings)], Cluster().team()
-        if not sound or team is None:
+        sound, collectives = (
+            [standing.rank for standing in trusted(standings)],
+            Cluster().collectives(),
+        )
+        if not sound or collectives is None:
             self._is_updating = True  # so that nothing is saved
             raise Unrecoverable(
                 "The ranks' weights or optimizer states differ, and none has a majority."
             )
-        state = self._replica.state() if team.rank == sound[0] else None
-        if state := broadcast_state(team, sound[0], state, keeps=team.rank not in sound):
+        state = self._replica.state() if collectives.rank == sound[0] else None
+        if state := broadcast_state(
+            collectives, sound[0], state, keeps=collectives.rank not in sound
+        ):
             self._replica.load(state)
         self._checksum_after_update = self._replica.checksum()
         ranks = [standing.rank for standing in standings if standing.rank not in sound]

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from sooner.engine.team import decode, encode
+from sooner.distributed.collectives import decode, encode
 from sooner.errors import ConfigError, summarize
 from sooner.ft.packing import join
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sooner.engine.team import Team, has_workers
+from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.ft.vitals import Vitals
 
 CPU = torch.device("cpu")
@@ -35,17 +35,19 @@ def is_communication_error(error: BaseException) -> bool:
 
 class Cluster:
     def __init__(self) -> None:
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if has_workers() else (0, 1)
+        self.rank, self.size = (
+            (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
+        )
         self.vitals = Vitals()
         self.stop_requested_at: float | None = None
         self.can_regroup = self.size == 1
 
-    def team(self) -> Team | None:
+    def collectives(self) -> Collectives | None:
         if self.size == 1:
             return None
         is_nccl_only = dist.get_backend() == "nccl"
         device = torch.device("cuda", torch.cuda.current_device()) if is_nccl_only else CPU
-        return Team(dist.group.WORLD, device)
+        return Collectives(dist.group.WORLD, device)
 
     def regroup(self) -> None:
         """Returns once every rank has a live worker, in a new process group."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sooner.engine.team import encode
+from sooner.distributed.collectives import encode
 from sooner.ft.records import Record
 from sooner.ft.supervisor import LastingNaN, Supervisor
 from sooner.ft.update import Updater
@@ -57,7 +57,7 @@ class Committer:
         record = Record(
             progress.step or 0, is_finite, wants_stop, checksum, supervisor.nan_replays, encode(own)
         )
-        return own, record.exchange(self._connection.team, progress.record_bytes, meanwhile)
+        return own, record.exchange(self._connection.collectives, progress.record_bytes, meanwhile)
 
     def _advance(self, own: dict[str, Any], records: list[Record]) -> None:
         progress = self._progress

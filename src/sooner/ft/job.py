@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from sooner.engine.optimizers import require_optimizer
 from sooner.errors import ConfigError, ConfigTypeError, suggest, whole_number, writable_folder
 from sooner.ft import cluster
 from sooner.ft.batches import Batches
@@ -27,6 +26,7 @@ from sooner.ft.step import Step
 from sooner.ft.supervisor import Supervisor
 from sooner.ft.update import Updater
 from sooner.graph.randomness import is_generator
+from sooner.optim.optimizers import require_optimizer
 
 _NAN_POLICIES = ("stop", "skip")
 
@@ -85,7 +85,7 @@ class Job:
         folder = None if dir is None else writable_folder("dir", dir)
         self._journal = Journal(folder, self.rank)
         self._progress = Progress(replica, own, self._journal, self.rank)
-        connection = Connection(self._cluster, model, updater.engine)
+        connection = Connection(self._cluster, model, updater.runtime)
         self._supervisor = Supervisor(self._cluster, connection, self._progress, folder, keep)
         self._committer = Committer(self._supervisor, updater, every, skips_nan=on_nan == "skip")
         self._supervisor.recover()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from sooner.engine.team import has_workers
+from sooner.distributed.collectives import is_distributed
 from sooner.errors import ConfigError, ConfigTypeError, real_number
 from sooner.ft import cluster
 from sooner.ft.keeper import Keeper
@@ -50,7 +50,7 @@ def launch(
         real_number("step_timeout", step_timeout),
         real_number("timeout", timeout),
     )
-    if has_workers():
+    if is_distributed():
         raise ConfigError("launch sets up the process group. Remove your init_process_group.")
     if not all(name in os.environ for name in _LAUNCHER_VARIABLES):
         return _run(main)

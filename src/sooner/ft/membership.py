@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from sooner._torch_private import all_process_groups, forget_failed_group
-from sooner.engine.team import Team, has_workers
+from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.ft.cluster import Cluster, Interrupted, Unrecoverable
 from sooner.ft.vitals import Vitals
 
@@ -61,9 +61,9 @@ class Membership(Cluster):
                 store.add(f"alive/{self.rank}", 1)
                 time.sleep(_SIGN_OF_LIFE_SECONDS)
 
-    def team(self) -> Team | None:
-        plain = super().team()
-        return plain and _WatchedTeam(plain.group, plain.device, self)
+    def collectives(self) -> Collectives | None:
+        plain = super().collectives()
+        return plain and _WatchedCollectives(plain.group, plain.device, self)
 
     def regroup(self) -> None:
         if not self.can_regroup:
@@ -151,7 +151,7 @@ class Membership(Cluster):
 
 def _drop_groups() -> None:
     """In the background: a gloo group ends only once its peers have closed their sockets too."""
-    if not has_workers():
+    if not is_distributed():
         return
     groups = all_process_groups()
     if "nccl" in dist.get_backend():
@@ -161,14 +161,14 @@ def _drop_groups() -> None:
     threading.Thread(target=groups.clear, daemon=True).start()
 
 
-class _WatchedTeam(Team):
+class _WatchedCollectives(Collectives):
     """Its waits end when any rank reports a failure. Torch's would last the whole timeout."""
 
     def __init__(self, group: Any, device: torch.device, membership: Membership) -> None:
         super().__init__(group, device)
         self._membership = membership
 
-    def node(self, size: int) -> Team:
+    def node(self, size: int) -> Collectives:
         membership = self._membership
         if size == self.size:
             return self
@@ -179,7 +179,7 @@ class _WatchedTeam(Team):
             use_local_synchronization=True,
         )
         group.set_timeout(timedelta(seconds=membership.timeout))
-        return _WatchedTeam(group, self.device, membership)
+        return _WatchedCollectives(group, self.device, membership)
 
     def wait(self, work: Any) -> None:
         done, membership = threading.Event(), self._membership

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sooner.engine.buckets import pieces_of
+from sooner.distributed.buckets import pieces_of
 from sooner.ft.batches import Batches
 from sooner.graph.randomness import Generators
 from sooner.shards import local

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sooner.engine.buckets import cut_into_buckets, pieces_of
-from sooner.engine.team import Team
+from sooner.distributed.buckets import cut_into_buckets, pieces_of
+from sooner.distributed.collectives import Collectives
 from sooner.shards import local
 
 _ARRAY = "sooner: a NumPy array"
@@ -77,18 +77,18 @@ def join(skeleton: Any, tensors: Iterable[Tensor]) -> Any:
     return _with_arrays(_map(fill, skeleton))
 
 
-def broadcast_state(team: Team, source: int, state: Any, *, keeps: bool) -> Any:
+def broadcast_state(collectives: Collectives, source: int, state: Any, *, keeps: bool) -> Any:
     """`state` counts on rank `source` alone. A rank that `keeps` it gets a copy, on the CPU."""
-    skeleton, named = split(state) if team.rank == source else (None, {})
-    skeleton = team.agree(skeleton, source)
+    skeleton, named = split(state) if collectives.rank == source else (None, {})
+    skeleton = collectives.broadcast_object(skeleton, source)
     shells = shells_in(skeleton)
     own = dict(zip(shells, named.values(), strict=False))
     received: dict[Tensor, Tensor] = {}
-    scratch = torch.empty(0, dtype=torch.uint8, device=team.device)
+    scratch = torch.empty(0, dtype=torch.uint8, device=collectives.device)
     for bucket in cut_into_buckets(shells, most_bytes=_BUCKET_BYTES):
         size = sum(shell.nbytes for shell in bucket)
-        if team.rank == source:
-            parts = [own[shell].to(team.device).reshape(-1) for shell in bucket]
+        if collectives.rank == source:
+            parts = [own[shell].to(collectives.device).reshape(-1) for shell in bucket]
             raw = (
                 (torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()).view(torch.uint8)
                 if size
@@ -98,13 +98,13 @@ def broadcast_state(team: Team, source: int, state: Any, *, keeps: bool) -> Any:
             scratch = scratch.new_empty(size) if keeps or len(scratch) < size else scratch
             raw = scratch[:size]
         if size:
-            team.broadcast(raw, source)
+            collectives.broadcast(raw, source)
         if keeps:
             flat = (
                 raw.cpu().view(bucket[0].dtype) if size else torch.empty(0, dtype=bucket[0].dtype)
             )
             pieces = pieces_of(flat, bucket)
-            is_shared = len(bucket) > 1 or team.rank == source
+            is_shared = len(bucket) > 1 or collectives.rank == source
             received.update(
                 zip(bucket, (p.clone() if is_shared else p for p in pieces), strict=True)
             )

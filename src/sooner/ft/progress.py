@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sooner.engine.team import decode
+from sooner.distributed.collectives import decode
 from sooner.ft.journal import Journal
 from sooner.ft.own_state import OwnState
 from sooner.ft.packing import join, split

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sooner.engine.team import Team
+from sooner.distributed.collectives import Collectives
 
 _NUMBERS = 6
 
@@ -23,10 +23,10 @@ class Record:
     own_state: Tensor
 
     def exchange(
-        self, team: Team | None, room: int, meanwhile: Callable[[], None]
+        self, collectives: Collectives | None, room: int, meanwhile: Callable[[], None]
     ) -> list["Record"]:
         """One all-gather. Every rank gives the same `room` for own states, in bytes."""
-        if team is None:
+        if collectives is None:
             meanwhile()
             return [self]
         length = len(self.own_state)
@@ -46,7 +46,7 @@ class Record:
         padding = self.own_state.new_zeros(room - length + -room % 8)
         message = torch.cat([torch.tensor(numbers).view(torch.uint8), self.own_state, padding])
         records = []
-        for row in team.all_gather(message.to(team.device), meanwhile):
+        for row in collectives.all_gather(message.to(collectives.device), meanwhile):
             head, body = row.cpu().split([8 * _NUMBERS, len(row) - 8 * _NUMBERS])
             step, finite, stop, checksum, replays, length = head.view(torch.int64).tolist()
             records.append(Record(step, bool(finite), bool(stop), checksum, replays, body[:length]))

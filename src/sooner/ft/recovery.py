@@ -5,7 +5,7 @@ from dataclasses import astuple
 import torch
 from torch import Tensor
 
-from sooner.engine.team import Team, encode, gathered
+from sooner.distributed.collectives import Collectives, encode, gathered
 from sooner.errors import ConfigError
 from sooner.ft.checkpoints import Checkpoints, refuse_to_start_over
 from sooner.ft.cluster import Unrecoverable
@@ -21,20 +21,20 @@ class Recovery:
         self.corrupted: list[int] = []
         self.source = "replicas"
 
-    def run(self, team: Team | None) -> None:
+    def run(self, collectives: Collectives | None) -> None:
         progress = self._progress
         if progress.step is None:
             progress.go_back()
-        standings = self._standings(team)
+        standings = self._standings(collectives)
         step = common_step(standings)
         if step is not None and any(s.step is not None and s.step > step for s in standings):
             if progress.step is not None and progress.step > step:
                 progress.go_back()
-            standings = self._standings(team)
+            standings = self._standings(collectives)
         donors = self._donors(standings)
         if donors is None:
-            self._start_over(team)
-            donors = self._donors(standings := self._standings(team))
+            self._start_over(collectives)
+            donors = self._donors(standings := self._standings(collectives))
         assert donors is not None
         for donor in donors:
             needy = [
@@ -48,18 +48,18 @@ class Recovery:
             self.corrupted += [
                 s.rank for s in needy if s.step == donor.step and s.checksum != donor.checksum
             ]
-            if team is not None and any(standing.rank != donor.rank for standing in needy):
-                state = progress.state() if team.rank == donor.rank else None
-                keeps = any(standing.rank == team.rank for standing in needy)
-                if state := broadcast_state(team, donor.rank, state, keeps=keeps):
+            if collectives is not None and any(standing.rank != donor.rank for standing in needy):
+                state = progress.state() if collectives.rank == donor.rank else None
+                keeps = any(standing.rank == collectives.rank for standing in needy)
+                if state := broadcast_state(collectives, donor.rank, state, keeps=keeps):
                     progress.load(state)
         progress.checksum_after_update = next(d.checksum for d in donors if d.part == self._part)
 
-    def _standings(self, team: Team | None) -> list[Standing]:
+    def _standings(self, collectives: Collectives | None) -> list[Standing]:
         progress, checksum = self._progress, self._progress.replica.checksum()
         is_unchanged = progress.checksum_after_update in (None, checksum)
         own = Standing(progress.rank, self._part, progress.step, checksum, is_unchanged)
-        return [Standing(*fields) for fields in gathered(team, astuple(own))]
+        return [Standing(*fields) for fields in gathered(collectives, astuple(own))]
 
     def _donors(self, standings: list[Standing]) -> list[Standing] | None:
         step, donors = common_step(standings), []
@@ -70,7 +70,7 @@ class Recovery:
             donors.append(replicas[0])
         return donors
 
-    def _start_over(self, team: Team | None) -> None:
+    def _start_over(self, collectives: Collectives | None) -> None:
         """From the newest checkpoint that has every part, or else from the first weights."""
         progress, checkpoints = self._progress, self._checkpoints
         progress.step = None
@@ -81,32 +81,32 @@ class Recovery:
             checkpoints.steps() if checkpoints else [],
             encode(progress.own_start),
         )
-        are_new, listings, table = zip(*gathered(team, own), strict=True)
+        are_new, listings, table = zip(*gathered(collectives, own), strict=True)
         steps = sorted({step for listing in listings for step in listing}, reverse=True)
         for step in steps:
-            if self._load_checkpoint(team, step):
+            if self._load_checkpoint(collectives, step):
                 self.source = "checkpoint"
                 return
         problems = (
             {str(path): text for path, text in checkpoints.damaged.items()} if checkpoints else {}
         )
         refuse_to_start_over(
-            {path: text for each in gathered(team, problems) for path, text in each.items()}
+            {path: text for each in gathered(collectives, problems) for path, text in each.items()}
         )
         if not all(are_new):
             raise Unrecoverable(
                 "No rank holds a state that can be trusted, and no checkpoint does."
             )
-        self._begin(team, list(table))
+        self._begin(collectives, list(table))
 
-    def _load_checkpoint(self, team: Team | None, step: int) -> bool:
+    def _load_checkpoint(self, collectives: Collectives | None, step: int) -> bool:
         assert self._checkpoints is not None
         state, refusal = None, None
         try:
             state = self._checkpoints.read(step)
         except ConfigError as error:
             refusal = str(error)
-        findings = gathered(team, (self._part, state is not None, refusal))
+        findings = gathered(collectives, (self._part, state is not None, refusal))
         if refusal := next((refusal for _, _, refusal in findings if refusal), None):
             raise ConfigError(refusal)
         if {part for part, _, _ in findings} != {part for part, has, _ in findings if has}:
@@ -117,18 +117,20 @@ class Recovery:
         return True
 
     @torch.no_grad()
-    def _begin(self, team: Team | None, table: list[Tensor]) -> None:
+    def _begin(self, collectives: Collectives | None, table: list[Tensor]) -> None:
         """As under DDP, all take rank 0's weights and buffers. Shards stay where they are."""
         progress, self.source = self._progress, "start"
-        if team is not None and not progress.replica.is_sharded:
-            state = progress.replica.state() if team.rank == 0 else None
-            if state := broadcast_state(team, 0, state and state["model"], keeps=team.rank > 0):
+        if collectives is not None and not progress.replica.is_sharded:
+            state = progress.replica.state() if collectives.rank == 0 else None
+            if state := broadcast_state(
+                collectives, 0, state and state["model"], keeps=collectives.rank > 0
+            ):
                 progress.replica.load({**progress.replica.state(), "model": state})
             progress.own_start = {
                 **progress.own_start,
                 "buffers": progress.own.capture()["buffers"],
             }
-            table = team.gather(encode(progress.own_start))
-        parts = gathered(team, self._part)
+            table = collectives.gather(encode(progress.own_start))
+        parts = gathered(collectives, self._part)
         progress.table, progress.is_new = table, False
         progress.step = 0 if parts.index(self._part) == progress.rank else None

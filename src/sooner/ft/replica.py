@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sooner.engine.core import engine_of
-from sooner.engine.optimizers import parameters_of
-from sooner.engine.team import decode, encode
+from sooner.distributed.collectives import decode, encode
 from sooner.errors import ConfigTypeError, summarize
 from sooner.ft.packing import split
+from sooner.optim.optimizers import parameters_of
+from sooner.runtime.core import runtime_of
 from sooner.shards import as_shard_of, is_shard, local
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -102,10 +102,10 @@ class Replica:
         held, weights = parameters_of(self.optimizer), state["model"]
         for index, slots in state["optimizer"]["state"].items():
             slots.update({key: as_shard_of(held[index], value) for key, value in slots.items()})
-        if (engine := engine_of(self.optimizer)) is not None:
+        if (runtime := runtime_of(self.optimizer)) is not None:
             # What this rank has decided and the state has not, it must decide again with all.
-            engine.passes.decide_anew()
-            engine.origin.verdict = None
+            runtime.passes.decide_anew()
+            runtime.origin.verdict = None
         self.optimizer.load_state_dict(state["optimizer"])
         if self.model is None:
             torch._foreach_copy_(held, [weights[i].to(p.device) for i, p in enumerate(held)])

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sooner.engine.optimizers import parameters_of
-from sooner.engine.team import gathered
+from sooner.distributed.collectives import gathered
 from sooner.errors import summarize, warn
 from sooner.ft.checkpoints import Checkpoints, Layout
 from sooner.ft.cluster import Cluster, Interrupted, Unrecoverable, is_communication_error
 from sooner.ft.connection import Connection
 from sooner.ft.progress import Progress
 from sooner.ft.recovery import Recovery
+from sooner.optim.optimizers import parameters_of
 from sooner.shards import local
 
 _MOST_RECOVERIES_IN_ONE_STEP = 20
@@ -78,7 +78,7 @@ class Supervisor:
     def wait_for_all(self) -> bool:
         """False if a worker has failed instead."""
         try:
-            gathered(self.connection.team, None)
+            gathered(self.connection.collectives, None)
         except (RuntimeError, Interrupted):
             self.fail()
         return not self.is_broken
@@ -135,7 +135,7 @@ class Supervisor:
                 self._set_up_checkpoints()
             times.append(time.monotonic())
             recovery = Recovery(progress, connection.parts[progress.rank], self._checkpoints)
-            recovery.run(connection.team)
+            recovery.run(connection.collectives)
             connection.restart_methods()
             progress.own.restore(progress.own_start)
             now = time.monotonic()
@@ -147,7 +147,7 @@ class Supervisor:
             }
             lost = now - self.step_began if self.is_broken else 0.0
             reports = gathered(
-                connection.team, (self._cause, seconds, lost, self.nan_replays, self.ending)
+                connection.collectives, (self._cause, seconds, lost, self.nan_replays, self.ending)
             )
         except (RuntimeError, Interrupted) as error:
             if isinstance(error, Unrecoverable) or not is_communication_error(error):

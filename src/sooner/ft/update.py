@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sooner.engine.buckets import Reduction, cut_into_buckets
-from sooner.engine.core import engine_of
-from sooner.engine.optimizers import (
+from sooner.distributed.buckets import Reduction, cut_into_buckets
+from sooner.distributed.collectives import Collectives
+from sooner.errors import ConfigError
+from sooner.optim.optimizers import (
     clip_gradients,
     parameters_of,
     runs_line_search,
     scale_gradients,
     stored_values,
 )
-from sooner.engine.protocol import Stage
-from sooner.engine.team import Team
-from sooner.errors import ConfigError
+from sooner.runtime.core import runtime_of
+from sooner.runtime.method import Stage
 from sooner.shards import local
 
 _BUCKET_BYTES = 25 * 2**20
@@ -28,8 +28,8 @@ _BUCKET_BYTES = 25 * 2**20
 class Updater:
     def __init__(self, optimizer: Optimizer, objects: Iterable[Any], micro_batches: int) -> None:
         self._optimizer, self._micro_batches = optimizer, micro_batches
-        self.engine = engine_of(optimizer)
-        methods = self.engine.methods if self.engine else []
+        self.runtime = runtime_of(optimizer)
+        methods = self.runtime.methods if self.runtime else []
         if runs_line_search(optimizer) or any(method.replaces_optimizer for method in methods):
             raise ConfigError(
                 "A line search, as in L-BFGS and dim_reduce, needs a closure, and a commit has "
@@ -52,16 +52,16 @@ class Updater:
         sums = torch.stack([part.sum().to(parts[0].device) for part in parts])
         return bool(sums.isfinite().all()) or all(bool(part.isfinite().all()) for part in parts)
 
-    def average(self, team: Team | None) -> None:
+    def average(self, collectives: Collectives | None) -> None:
         """The layout depends on nothing but the model, so a replacement sums in the same order."""
         if self._micro_batches > 1:
             scale_gradients(parameters_of(self._optimizer), 1 / self._micro_batches)
-        if team is not None:
-            frozen = set(self.engine.frozen_parameters() if self.engine else ())
+        if collectives is not None:
+            frozen = set(self.runtime.frozen_parameters() if self.runtime else ())
             trained = [
                 p for p in parameters_of(self._optimizer) if p.requires_grad and p not in frozen
             ]
-            Reduction(team, cut_into_buckets(trained, most_bytes=_BUCKET_BYTES)).finish()
+            Reduction(collectives, cut_into_buckets(trained, most_bytes=_BUCKET_BYTES)).finish()
 
     def show_overflow(self) -> None:
         """Under AdaSum, another node's overflow has not reached these gradients."""

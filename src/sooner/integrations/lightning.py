@@ -9,11 +9,11 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import nn
 
 from sooner._torch_private import compiled_module, without_compiler
-from sooner.engine.core import engine_of
-from sooner.engine.optimizers import parameters_of
 from sooner.errors import ConfigError, suggest
 from sooner.integrations.staged import Habits, StagedBoost
+from sooner.optim.optimizers import parameters_of
 from sooner.run import Run
+from sooner.runtime.core import runtime_of
 
 
 class LightningCallback(Callback):
@@ -60,9 +60,9 @@ class LightningCallback(Callback):
             self._staged.boost(network, optimizer, habits, resumes=False)
             for network, optimizer in zip(networks, trainer.optimizers, strict=True)
         ]
-        for engine in map(engine_of, trainer.optimizers):
-            if engine is not None and not pl_module.automatic_optimization:
-                engine.exchange.known_obstacle = "Lightning drives it under manual optimization"
+        for runtime in map(runtime_of, trainer.optimizers):
+            if runtime is not None and not pl_module.automatic_optimization:
+                runtime.exchange.known_obstacle = "Lightning drives it under manual optimization"
 
     def _network(self, pl_module: nn.Module, parameters: Collection[Any]) -> nn.Module:
         modules = dict(pl_module.named_modules())

@@ -8,12 +8,12 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from sooner._boost import boost
-from sooner.engine.core import Engine
-from sooner.engine.protocol import Method, Stage
 from sooner.errors import ConfigError, suggest, warn
 from sooner.methods import Accumulation
 from sooner.planning import Plan, plan
 from sooner.run import Run
+from sooner.runtime.core import Runtime
+from sooner.runtime.method import Method, Stage
 
 _PLANNED = tuple(inspect.signature(plan).parameters)
 
@@ -63,9 +63,9 @@ class StagedBoost:
         if model in self._operated or not (surgeries := self._surgeries()):
             return
         stand_in = optimizer or SGD(model.parameters())
-        engine = Engine(model, stand_in, surgeries, example=self._options.get("example"))
-        engine.cleanup.close()
-        self._operated[model] = [_DoneEarlier(method) for method in engine.methods]
+        runtime = Runtime(model, stand_in, surgeries, example=self._options.get("example"))
+        runtime.cleanup.close()
+        self._operated[model] = [_DoneEarlier(method) for method in runtime.methods]
 
     def boost(
         self, model: nn.Module, optimizer: Optimizer, habits: Habits, *, resumes: bool

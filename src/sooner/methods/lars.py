@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sooner.engine.optimizers import (
+from sooner.errors import ConfigError, ConfigTypeError, real_number
+from sooner.functional import trust_ratio
+from sooner.optim.optimizers import (
     Group,
     OptimizerWrapper,
     override,
@@ -17,8 +19,6 @@ from sooner.engine.optimizers import (
     runs_line_search,
     scale_gradients,
 )
-from sooner.errors import ConfigError, ConfigTypeError, real_number
-from sooner.functional import trust_ratio
 from sooner.shards import local_parts, norms
 
 Filter = Callable[[str, Tensor], bool]

@@ -1,0 +1,1 @@
+"""Checks and times alternatives on the loop's own steps."""

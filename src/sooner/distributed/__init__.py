@@ -1,0 +1,1 @@
+"""Collectives, and the averaging of gradients over ranks."""

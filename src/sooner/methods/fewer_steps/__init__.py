@@ -1,0 +1,1 @@
+"""Methods that change the maths, so that a run needs fewer or cheaper steps."""

@@ -1,0 +1,81 @@
+"""Scales down two things that default initialisation makes too large."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from sooner.autotune.probe import Probe
+from sooner.graph.blocks import branch_scales
+from sooner.graph.freshness import sign_of_training
+from sooner.graph.roles import normalized_embeddings
+from sooner.graph.trace import Trace
+from sooner.methods.fewer_steps.base import Elective
+from sooner.runtime.method import Call, Stage
+
+_BRANCH_SCALE, _EMBEDDING_SCALE = 0.2, 0.1
+
+
+class Initialisation(Elective):
+    """Shrinks the last norm scale of each residual branch, and unit-variance embeddings.
+
+    It acts at the first training pass, so that it sees weights that were loaded after `boost`.
+    """
+
+    name = "initialisation"
+    stage = Stage.INITIALISATION
+    fails_when_sharded = "it changes weights while FSDP holds gathered copies of them"
+
+    def set_up(self) -> None:
+        self._outcome: tuple[bool, str] | None = None
+
+    def plan(self, probe: Probe, trace: Trace) -> str | None:
+        self._scales, self._embeddings = branch_scales(trace), normalized_embeddings(trace)
+        # Asked before any weight changes, so that the verdict is on the user's own.
+        self._is_pretrained = self.engine.origin.is_pretrained
+        return None
+
+    def before_forward(self, call: Call) -> None:
+        if self.applied is not None:
+            return
+        if reason := self._obstacle() or self._shrink():
+            self.stand_aside(reason)
+        self._outcome = (bool(self.applied), self.detail)
+
+    def _obstacle(self) -> str | None:
+        # Checked anew, whatever the user said: trained weights must never be lost.
+        if self.engine.updates or self._is_pretrained or sign_of_training(self.engine.network):
+            return "the weights are trained"
+        return None
+
+    @torch.no_grad()
+    def _shrink(self) -> str | None:
+        trained = self.engine.trained_parameters()
+        scales = [p for p in self._scales if p in trained and bool((p == 1).all())]
+        tables = [p for p in self._embeddings if p in trained and _has_unit_variance(p)]
+        if not scales and not tables:
+            return "no residual branch ends in a norm at scale 1, and no embedding has variance 1"
+        for parameters, factor in ((scales, _BRANCH_SCALE), (tables, _EMBEDDING_SCALE)):
+            for parameter in parameters:
+                parameter.mul_(factor)
+        notes = {
+            f"residual branches start at scale {_BRANCH_SCALE}": len(scales),
+            f"embeddings start at {_EMBEDDING_SCALE} of their size": len(tables),
+        }
+        self.report_applied("; ".join(f"{count} {note}" for note, count in notes.items() if count))
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"outcome": self._outcome}
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if state["outcome"] is not None and len(state["outcome"]) != 2:
+            raise KeyError(self.name)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._outcome = state["outcome"]
+        self.applied, self.detail = self._outcome or (None, Elective.detail)
+
+
+def _has_unit_variance(table: nn.Parameter) -> bool:
+    return bool(0.8 < table.float().std() < 1.2)

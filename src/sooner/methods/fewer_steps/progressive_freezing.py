@@ -1,0 +1,148 @@
+"""Progressive freezing, after FreezeOut (Brock et al., arXiv 1706.04983)."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from sooner._torch_private import is_batch_norm
+from sooner.autotune.probe import Probe
+from sooner.errors import ConfigError, real_number
+from sooner.graph.roles import Weight, is_convolutional, weights_in
+from sooner.graph.trace import Trace
+from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, Elective
+from sooner.optim.learning_rates import scale_step
+from sooner.optim.optimizers import runs_line_search
+from sooner.runtime.method import Stage, Update
+
+# The share of a run over which a layer's rate falls to zero.
+_ANNEALING = 0.15
+# Few, since under the user's `torch.compile` each is a graph, and torch keeps eight.
+_STAGES = 5
+# The share of stored statistics that may date from before the annealing.
+_MOST_STALE = 0.05
+
+
+@dataclass
+class _Section:
+    """Consecutive layers that stop together."""
+
+    stops_at: float
+    parameters: list[nn.Parameter] = field(default_factory=list)
+    norms: list[nn.Module] = field(default_factory=list)
+
+
+class ProgressiveFreezing(Elective):
+    """Stops the first layers at the share `start` of the run, and later ones one after another.
+
+    By the end, the frozen prefix holds the share `depth` of the model's arithmetic.
+    """
+
+    name = "progressive_freezing"
+    stage = Stage.FREEZING
+    freezes = saves_traffic = True
+    follows_budget = True
+
+    def __init__(self, start: float = 0.55, depth: float = 0.75, *, use: Any = True) -> None:
+        super().__init__(use)
+        self.start, self.depth = real_number("start", start), real_number("depth", depth)
+        if max(self.start, self.depth) >= 1:
+            raise ConfigError(
+                f"progressive_freezing's start and depth must be below 1, got {start!r} and "
+                f"{depth!r}."
+            )
+
+    def set_up(self) -> None:
+        self.engine.budget.require(self.name)
+        self._installed = self.engine.cleanup.enter_context(ExitStack())
+        self._sections: list[_Section] = []
+
+    def plan(self, probe: Probe, trace: Trace) -> str | None:
+        self._installed.close()
+        if runs_line_search(self.engine.optimizer):
+            return "a line search moves all weights together"
+        weights = weights_in(trace)
+        if self.is_automatic:
+            if self.engine.origin.is_pretrained:
+                return UNPROVEN_WHEN_PRETRAINED
+            if not is_convolutional(weights):
+                return "it has shown a gain in convolutional networks only"
+        self._sections = self._cut(trace, weights)
+        if not self._sections:
+            return "the model has no prefix of layers that can stop before its head"
+        for section in self._sections:
+            for norm in section.norms:
+                around = functools.partial(self._run_norm, section, norm)
+                self._installed.callback(self.engine.passes.intercept(norm, around))
+        count = sum(len(section.parameters) for section in self._sections)
+        self.report_applied(
+            f"{count} of {len(self.engine.trained_parameters())} tensors stop, in "
+            f"{len(self._sections)} stages from {self._sections[0].stops_at:.0%} of the run on"
+        )
+        return None
+
+    def _cut(self, trace: Trace, weights: dict[nn.Parameter, Weight]) -> list[_Section]:
+        trained = self.engine.trained_parameters()
+        # What the user froze before the first trained layer has no backward pass to save.
+        first = next((i for i, p in enumerate(weights) if p in trained), 0)
+        flops = {p: weight.flops for p, weight in list(weights.items())[first:]}
+        prefix_flops = self.depth * sum(flops.values())
+        sections = [
+            _Section(self.start + (1 - self.start) * index / _STAGES) for index in range(_STAGES)
+        ]
+        section, done = sections[0], 0
+        for entry in trace.timeline if prefix_flops else ():
+            if isinstance(entry, nn.Module):
+                if is_batch_norm(entry) and any(p in trained for p in entry.parameters()):
+                    section.norms.append(entry)
+                continue
+            if entry in flops:
+                done += flops[entry]
+                if done > prefix_flops or weights[entry].is_head:
+                    break
+                section = sections[min(int(_STAGES * done / prefix_flops), _STAGES - 1)]
+            if entry in trained:
+                section.parameters.append(entry)
+        return [section for section in sections if section.parameters]
+
+    def _is_frozen(self, section: _Section) -> bool:
+        return bool(self.applied) and section.stops_at <= self.engine.budget.progress < 1
+
+    def frozen_parameters(self) -> Sequence[nn.Parameter]:
+        return [p for s in self._sections if self._is_frozen(s) for p in s.parameters]
+
+    def _run_norm(
+        self,
+        section: _Section,
+        norm: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        """A frozen norm uses its stored statistics, as it will at inference."""
+        if not (norm.training and self._is_frozen(section) and self._has_settled(norm)):
+            return forward(*args, **kwargs)
+        norm.training = False
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            norm.training = True
+
+    def _has_settled(self, norm: Any) -> bool:
+        """Whether its running statistics are those of the weights that it stopped with."""
+        passes = (self.engine.budget.expected_updates or 0) * self.engine.calls_per_update
+        return bool((1 - (norm.momentum or 0)) ** (_ANNEALING * passes) < _MOST_STALE)
+
+    def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        for section in self._sections if self.applied else ():
+            remaining = section.stops_at - self.engine.budget.progress
+            if 0 < remaining < _ANNEALING:
+                scale_step(update.scope, section.parameters, remaining / _ANNEALING)
+
+    def unfinished(self) -> str | None:
+        frozen = self.frozen_parameters()
+        return f"with a frozen prefix ({len(frozen)} tensors)" if frozen else None

@@ -1,0 +1,1 @@
+"""The methods of MindSpore's Boost system."""

@@ -1,0 +1,1 @@
+"""AdaSum, and the exchange between nodes that it needs."""

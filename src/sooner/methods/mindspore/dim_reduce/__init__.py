@@ -1,0 +1,1 @@
+"""Dimension-reduced training, and the snapshots that its basis comes from."""

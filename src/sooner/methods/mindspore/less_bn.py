@@ -1,0 +1,48 @@
+"""LessBN: removes the BatchNorm layers that residual and dense blocks can do without."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from sooner._torch_private import is_batch_norm
+from sooner.graph.blocks import removable_norms
+from sooner.graph.examples import confirm_runs_after, trace_example
+from sooner.layers import RemovedNorm
+from sooner.runtime.method import Method, Stage
+
+
+def plan_removal(
+    model: nn.Module, trained: Collection[nn.Parameter], example: Any
+) -> dict[nn.Module, nn.Module]:
+    """Each norm to remove, with its replacement. Those that the user froze are kept."""
+    if not any(map(is_batch_norm, model.modules())):
+        return {}
+    _, trace = trace_example(model, model.forward, example, evaluating=True)
+    return {
+        norm: RemovedNorm(norm)
+        for norm in removable_norms(trace)
+        if all(p in trained for p in norm.parameters(recurse=False))
+    }
+
+
+class LessBN(Method):
+    """Changes the function and the state-dict keys, so it is for training from scratch."""
+
+    name = "less_bn"
+    stage = Stage.SURGERY
+    fails_when_sharded = "it replaces layers. Apply sooner.compat.LessBN before fully_shard"
+
+    def set_up(self) -> None:
+        engine, model = self.engine, self.engine.network
+        if plan := plan_removal(model, engine.trained_parameters(), engine.example):
+            engine.operate(self.name, plan)
+            confirm_runs_after(self.name, model, engine.example)
+        removed = sum(isinstance(module, RemovedNorm) for module in model.modules())
+        kept = sum(map(is_batch_norm, model.modules()))
+        if removed:
+            self.report_applied(f"removed {removed} of {removed + kept} BatchNorm layers")
+        elif kept:
+            self.report_skipped("no trained BatchNorm sits in a residual or dense block")
+        else:
+            self.report_skipped("the model has no BatchNorm layer")

@@ -1,0 +1,113 @@
+"""Picks the kernel behind `scaled_dot_product_attention`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from sooner.autotune.probe import Probe
+from sooner.autotune.tunable import Tunable
+from sooner.autotune.tuning import Tuner
+from sooner.functional import matmul_attention
+from sooner.graph.trace import Trace
+
+_CUDA_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def _attend(
+    kernel: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if kernel in _CUDA_BACKENDS or query.is_nested:
+        # The others remain as a fallback, for shapes and masks that the first one rejects.
+        order = [_CUDA_BACKENDS.get(kernel, SDPBackend.FLASH_ATTENTION), *_CUDA_BACKENDS.values()]
+        with sdpa_kernel([*dict.fromkeys(order), SDPBackend.MATH], set_priority=True):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    device_type = query.device.type
+    casting = torch.is_autocast_enabled(device_type) and query.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device_type) if casting else query.dtype
+    function: Callable[..., Tensor] = matmul_attention
+    inner_dtype = dtype
+    if kernel == "float32":
+        function = F.scaled_dot_product_attention
+        inner_dtype = torch.promote_types(dtype, torch.float32)
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(inner_dtype)
+    query, key, value = (tensor.to(inner_dtype) for tensor in (query, key, value))
+    with torch.autocast(device_type, enabled=False):
+        return function(query, key, value, attn_mask, *args, **kwargs).to(dtype)
+
+
+class _Kernel(TorchFunctionMode):
+    def __init__(self, kernel: str) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            # Masks such as `causal_lower_right` are tensor subclasses that pick their own kernel.
+            if all(kind in (Tensor, torch.nn.Parameter) for kind in types):
+                return _attend(self.kernel, *args, **kwargs)
+        elif func is F.multi_head_attention_forward:
+            with self:  # its own call of the kernel would be out of this mode's sight
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class Attention(Tunable):
+    """On a CPU, torch's fused kernel can be the slowest part of a bfloat16 step.
+
+    "float32" runs that kernel in float32 and "matmul" uses plain matrix products. "flash",
+    "efficient" and "cudnn" put one of torch's CUDA kernels first.
+    """
+
+    name = "attention"
+    choices = ("default", "matmul", "float32", *_CUDA_BACKENDS)
+
+    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
+        self._callers = trace.callers(lambda op: op.name == "scaled_dot_product_attention")
+        self._has_dropout = not trace.stochastic.isdisjoint(self._callers)
+        if not self._callers:
+            return "the model does not call scaled_dot_product_attention"
+        if self.choice in _CUDA_BACKENDS and probe.device.type != "cuda":
+            return f"the {self.choice} kernel needs a CUDA device"
+        return None
+
+    def decide(self, tuner: Tuner) -> None:
+        if tuner.is_too_short_for(self):
+            return
+        device_type = tuner.probe.device.type
+        if device_type == "cuda":
+            tuner.race(self, list(_CUDA_BACKENDS))
+        elif tuner.choice_of("bfloat16") or torch.is_autocast_enabled(device_type):
+            tuner.race(self, ["matmul", "float32"])
+        elif self._has_dropout:  # torch then has no fused kernel on a CPU
+            tuner.race(self, ["matmul"])
+        else:
+            self.drop("in float32, torch's fused kernel is as fast and needs less memory")
+
+    def install(self, undo: ExitStack) -> None:
+        # On the calling modules, not around the model, so that checkpointing repeats it.
+        for module in self._callers:
+            undo.callback(self.engine.passes.intercept(module, self._with_kernel))
+
+    def _with_kernel(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        with _Kernel(self.choice):
+            return forward(*args, **kwargs)

@@ -1,0 +1,105 @@
+"""Channels-last activations for convolutions."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from sooner.autotune.hardware import unsafe_in_channels_last
+from sooner.autotune.probe import Probe
+from sooner.autotune.tunable import Tunable
+from sooner.graph.nested import map_tensors
+from sooner.graph.trace import Op, Trace
+from sooner.runtime.method import Call
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LAYERS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVOLUTIONS = (torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.conv_transpose3d)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    layout = _FORMATS.get(tensor.dim())
+    if layout is None or tensor.layout != torch.strided:
+        return False
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout)
+
+
+def _convert_input(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    if args and isinstance(args[0], Tensor) and args[0].dim() in _FORMATS:
+        # Unlike `contiguous`, `to` also marks a one-channel image as channels-last.
+        args = (args[0].to(memory_format=_FORMATS[args[0].dim()]), *args[1:])
+    return forward(*args, **kwargs)
+
+
+class _ChannelsFirstConvolutions(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _CONVOLUTIONS and args:
+            args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def _in_channels_first(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    with _ChannelsFirstConvolutions():
+        return forward(*args, **kwargs)
+
+
+class _ViewAsReshape(TorchFunctionMode):
+    """`reshape` is `view` wherever that is possible, and copies where channels-last breaks it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape
+        return func(*args, **(kwargs or {}))
+
+
+def _with_tolerant_views(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    with _ViewAsReshape():
+        return forward(*args, **kwargs)
+
+
+def _views_feature_maps(op: Op) -> bool:
+    if op.name != "view" or not op.activations:
+        return False
+    shape = op.activations[0].shape
+    return len(shape) in _FORMATS and set(shape[2:]) != {1}
+
+
+class ChannelsLast(Tunable):
+    """Converts what enters each convolution, and converts the model's outputs back.
+
+    Weights keep their layout, so `view` on them, `parameters_to_vector`, DDP's buckets and
+    checkpoints are as they were.
+    """
+
+    name = "channels_last"
+
+    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
+        self._layers = [m for m in probe.model.modules() if isinstance(m, _LAYERS)]
+        self._viewers = trace.callers(_views_feature_maps)
+        self._unsafe = unsafe_in_channels_last(probe.model, trace, probe.device)
+        if not self._layers:
+            return "the model has no 2-D or 3-D convolution layer"
+        if any(_is_channels_last(layer.weight) for layer in self._layers):
+            return "the model is channels-last already"
+        return None
+
+    def install(self, undo: ExitStack) -> None:
+        for layer in self._layers:
+            undo.callback(self.engine.passes.intercept(layer, _convert_input))
+        for module in self._unsafe:
+            undo.callback(self.engine.passes.intercept(module, _in_channels_first))
+        for module in self._viewers:
+            undo.callback(self.engine.passes.intercept(module, _with_tolerant_views))
+
+    def after_forward(self, call: Call) -> None:
+        if self.is_on:
+            call.output = map_tensors(
+                lambda t: t.contiguous() if _is_channels_last(t) else t, call.output
+            )

@@ -1,0 +1,1 @@
+"""Optimizers: their wrappers, their state and their learning rates."""

@@ -1,0 +1,1 @@
+"""Attaches to a model and its optimizers, and fires events. It knows no method."""

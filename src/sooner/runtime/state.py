@@ -1,0 +1,115 @@
+"""Carries the state of all methods inside `optimizer.state_dict()`.
+
+Format 1, under the key "sooner" of the first parameter group:
+
+    {"version": 1, "state": ({"updates": int, "trains_in_eval": bool, "methods": {name: {...}}},)}
+
+Beside "updates" there may be "seconds", the time spent of a budget in seconds, and "pretrained",
+a pair of the verdict on the first weights and its reason.
+
+Distributed Checkpoint drops extra top-level keys but keeps those of a group. It would also drop
+whatever a fresh run lacks, such as a half-filled window, were the tuple not opaque to it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from sooner.errors import warn
+from sooner.runtime.method import Stage
+
+if TYPE_CHECKING:
+    from sooner.runtime.core import Runtime
+
+KEY = "sooner"
+VERSION = 1
+# Methods of these stages count updates, and start over if a checkpoint lacks their state.
+_COUNTING = (
+    Stage.AVERAGING,
+    Stage.INPUTS,
+    Stage.OVERFLOW,
+    Stage.FREEZING,
+    Stage.ACCUMULATION,
+    Stage.SCHEDULE,
+)
+
+
+class StateCarrier:
+    def __init__(self, engine: Runtime) -> None:
+        self._engine = engine
+        self._incoming: dict[str, Any] | None = None
+        optimizer, cleanup = engine.optimizer, engine.cleanup
+        cleanup.enter_context(optimizer.register_state_dict_post_hook(self._add))
+        cleanup.enter_context(optimizer.register_load_state_dict_pre_hook(self._take_out))
+        cleanup.enter_context(optimizer.register_load_state_dict_post_hook(self._load))
+        # A checkpoint that was loaded before `boost` left its entry in the live group.
+        group = optimizer.param_groups[0]
+        if KEY in group:
+            self._incoming = self._checked(group[KEY])
+            engine.rollback.callback(group.__setitem__, KEY, group.pop(KEY))
+            self._load(optimizer)
+
+    def _add(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        engine = self._engine
+        state = {
+            "updates": engine.updates,
+            "seconds": engine.budget.seconds,
+            "pretrained": engine.origin.verdict,
+            "trains_in_eval": engine.passes.trains_in_eval,
+            "methods": {method.name: method.state_dict() for method in engine.methods},
+        }
+        state_dict["param_groups"][0][KEY] = {"version": VERSION, "state": (state,)}
+
+    def _take_out(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        self._incoming = None
+        first, *others = state_dict["param_groups"]
+        if KEY not in first:
+            if names := [m.name for m in self._engine.methods if m.stage in _COUNTING]:
+                warn(
+                    f"the checkpoint holds no state of {', '.join(names)}, so it restores the "
+                    "optimizer alone. That is expected if a run without sooner saved it."
+                )
+            return state_dict
+        self._incoming = self._checked(first[KEY])
+        first = {name: value for name, value in first.items() if name != KEY}
+        return {**state_dict, "param_groups": [first, *others]}
+
+    def _checked(self, entry: Any) -> dict[str, Any]:
+        version = entry.get("version") if isinstance(entry, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise ValueError(
+                f"This optimizer state has sooner's format version {version}, newer than the "
+                f"version {VERSION} that this release reads. Upgrade sooner to load it."
+            )
+        try:
+            (state,) = entry["state"]
+            if version != VERSION or not {"updates", "trains_in_eval", "methods"} <= state.keys():
+                raise KeyError("version" if version != VERSION else "state")
+            for method in self._engine.methods:
+                if method.name in state["methods"]:
+                    method.check_state(state["methods"][method.name])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"The {KEY!r} entry of this optimizer state is damaged ({error!r}). Load another "
+                "checkpoint, or delete the entry from the first parameter group to go without it."
+            ) from None
+        if absent := state["methods"].keys() - {method.name for method in self._engine.methods}:
+            warn(
+                f"the checkpoint holds state of {', '.join(sorted(absent))}, which this run does "
+                "not use. To resume exactly, call boost with the same level and config."
+            )
+        return dict(state)
+
+    def _load(self, optimizer: Optimizer) -> None:
+        state, self._incoming = self._incoming, None
+        if state is None:
+            return
+        engine = self._engine
+        engine.budget.restart(state["updates"], state.get("seconds", 0.0))
+        engine.origin.verdict = state.get("pretrained") or engine.origin.verdict
+        engine.passes.restart(trains_in_eval=state["trains_in_eval"])
+        for method in engine.methods:
+            if method.name in state["methods"]:
+                method.load_state_dict(state["methods"][method.name])

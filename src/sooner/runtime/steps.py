@@ -1,0 +1,186 @@
+"""Fires the events of `optimizer.step()`, whatever closure or `GradScaler` surrounds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from sooner.errors import ConfigError
+from sooner.methods.mindspore.dim_reduce.closure import Trials
+from sooner.optim.fused import make_fit_for_fusion
+from sooner.optim.optimizers import innermost, parameters_of, scale_gradients
+from sooner.runtime.interception import intercept_step
+from sooner.runtime.method import Update
+
+if TYPE_CHECKING:
+    from sooner.runtime.core import Runtime
+
+
+class _NoUpdate(Exception):
+    """Ends an optimizer's step from inside its closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+class Steps:
+    def __init__(self, engine: Runtime) -> None:
+        self._engine, self._optimizer = engine, engine.optimizer
+        self._update: Update | None = None
+        self._flushing = False
+        self._replacement = next((m for m in engine.methods if m.replaces_optimizer), None)
+        self._trials: Trials | None = None
+        engine.cleanup.callback(intercept_step(self._optimizer, self._around))
+        self._inner = innermost(self._optimizer)
+        if self._inner is not self._optimizer:
+            engine.cleanup.callback(intercept_step(self._inner, self._around_inner))
+
+    def flush(self) -> bool:
+        if not any(method.has_partial_update() for method in self._engine.methods):
+            return False
+        with ExitStack() as scope:
+            # Gradients that no `step` has taken yet are not part of the window.
+            for parameter in parameters_of(self._optimizer):
+                scope.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            scope.callback(setattr, self, "_flushing", False)
+            self._flushing = True
+            self._optimizer.step()
+        return self._engine.updated
+
+    def _around(
+        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        closure = args[0] if args else kwargs.get("closure")
+        engine = self._engine
+        if closure is None and not self._flushing and self._only_creates_state():
+            return step(*args, **kwargs)
+        engine.updated = False
+        engine.exchange.note_step()
+        if self._replacement is not None:
+            return self._replace(closure, self._replacement.name)
+        if closure is None and not self._flushing and self._lacks_gradients():
+            return step(*args, **kwargs)
+        with ExitStack() as scope:
+            update = Update(scope, self._flushing)
+            scope.callback(setattr, self, "_update", None)
+            if not callable(closure):
+                if not self._take_gradients(update):
+                    return None
+            elif args:
+                args = (self._watched(closure, update), *args[1:])
+            else:
+                kwargs = {**kwargs, "closure": self._watched(closure, update)}
+            try:
+                result = step(*args, **kwargs)
+            except _NoUpdate as stop:
+                return stop.loss
+        self._conclude()
+        return result
+
+    def _conclude(self) -> None:
+        self._engine.count_update()
+        for method in self._engine.methods:
+            method.after_update()
+
+    def _replace(self, closure: Any, name: str) -> Any:
+        """The step of a method that replaces the optimizer. A flush uses the last closure."""
+        if callable(closure):
+            self._trials = Trials(self._engine, closure)
+        elif not self._flushing or self._trials is None:
+            raise ConfigError(
+                f"{name} needs the loss, so call optimizer.step(closure), with a closure that runs "
+                "the forward and backward pass and returns the loss. That rules out GradScaler."
+            )
+        loss = None if self._flushing else self._trials.run_closure()
+        with ExitStack() as scope:
+            update = Update(scope, self._flushing, trials=self._trials)
+            if not self._pass_gradients_on(update):
+                return loss
+        self._trials = None
+        self._conclude()
+        return loss
+
+    def _around_inner(
+        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._update is not None:
+            self._before_update(self._update, self._inner)
+        return step(*args, **kwargs)
+
+    def _watched(self, closure: Callable[[], Any], update: Update) -> Callable[[], Any]:
+        """Gradients exist only once the optimizer has run its closure."""
+
+        def watched() -> Any:
+            loss = closure()
+            if self._update is not None:  # a line search evaluates the closure again
+                self._engine.passes.finish_step()
+            elif not self._take_gradients(update):
+                raise _NoUpdate(loss)
+            return loss
+
+        return watched
+
+    def _take_gradients(self, update: Update) -> bool:
+        """Returns whether the optimizer is to update."""
+        if not self._pass_gradients_on(update):
+            return False
+        self._update = update
+        if self._inner is self._optimizer:
+            self._before_update(update, self._optimizer)
+        return True
+
+    def _pass_gradients_on(self, update: Update) -> bool:
+        """Through the methods, until one holds the update back."""
+        engine, optimizer = self._engine, self._optimizer
+        if not update.flushing:
+            engine.passes.finish_step()
+            # A fused optimizer is handed scaled gradients, and is called on overflow too.
+            found_inf = getattr(optimizer, "found_inf", None)
+            if found_inf is not None and found_inf.item():
+                return False
+            # DDP and `zero_grad(set_to_none=False)` leave zeros, on which momentum would act.
+            for parameter in engine.frozen_parameters():
+                parameter.grad = None
+        if engine.methods:
+            with torch.no_grad():
+                scale = getattr(optimizer, "grad_scale", None)
+                if scale is not None:
+                    scale_gradients(parameters_of(optimizer), scale.double().reciprocal().float())
+                    vars(optimizer)["grad_scale"] = None
+                for method in engine.methods:
+                    method.gradients_ready(update)
+                    if update.held:
+                        return False
+        return True
+
+    def _before_update(self, update: Update, optimizer: Optimizer) -> None:
+        if not self._engine.methods:
+            return
+        with torch.no_grad():
+            for method in self._engine.methods:
+                method.before_update(update, optimizer)
+            for group in optimizer.param_groups:
+                if group.get("fused"):
+                    make_fit_for_fusion(optimizer, group)
+
+    def _lacks_gradients(self) -> bool:
+        """No backward pass has run, as opposed to one that reached frozen parameters alone."""
+        groups = self._optimizer.param_groups
+        if any(p.grad is not None for group in groups for p in group["params"]):
+            return False
+        return not self._engine.frozen_parameters()
+
+    def _only_creates_state(self) -> bool:
+        """Distributed Checkpoint steps a fresh optimizer once, with zero rates and gradients.
+
+        That is no update, and it must reach every parameter, or no momentum is loaded.
+        """
+        optimizer = self._optimizer
+        if optimizer.state or any(group.get("lr") != 0 for group in optimizer.param_groups):
+            return False
+        return not any(p.grad.any() for p in parameters_of(optimizer) if p.grad is not None)
