@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from sooner._system import write_whole
+from sooner._versions import cpu_name
 from sooner.autotune.hardware import has_native_bfloat16
 
 
@@ -69,9 +70,7 @@ def reset_peak() -> float:
 def describe_machine(device: str) -> dict[str, Any]:
     on_cpu = device == "cpu"
     return {
-        "processor": torch.cpu.get_capabilities().get("cpu_name")
-        if on_cpu
-        else torch.cuda.get_device_name(),
+        "processor": cpu_name() if on_cpu else torch.cuda.get_device_name(),
         "native_bfloat16": has_native_bfloat16(torch.device(device)),
         "instruction_set": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),

@@ -1,6 +1,7 @@
 """Each private torch API that the library leans on still does what it is used for."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -95,7 +96,7 @@ def test_onednn_bfloat16_follows_the_instruction_set_limit():
     code = "from sooner._torch_private import *; print(onednn_runs_bfloat16())"
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert output.strip() == "False" or not torch.cpu.get_capabilities().get("avx2")
+    assert output.strip() == "False" or platform.machine() != "x86_64"
 
 
 def test_is_batch_norm():

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from sooner._torch_private import onednn_runs_bfloat16
+from sooner._versions import cpu_has_bfloat16
 from sooner.graph.trace import Op, Trace
 from sooner.graph.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 
@@ -18,9 +19,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type != "cpu":
         return False
-    features = torch.cpu.get_capabilities()
-    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return native and onednn_runs_bfloat16()
+    return cpu_has_bfloat16() and onednn_runs_bfloat16()
 
 
 def unsafe_in_channels_last(

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from sooner._torch_private import all_process_groups, forget_failed_group
+from sooner._versions import set_group_timeout
 from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.ft.cluster import Cluster, Interrupted, Unrecoverable
 from sooner.ft.vitals import Vitals
@@ -114,8 +115,7 @@ class Membership(Cluster):
             return False
         finally:
             sys.excepthook = hook  # each call wraps it once more
-        world: Any = dist.group.WORLD
-        world.set_timeout(timedelta(seconds=self.timeout))
+        set_group_timeout(dist.group.WORLD, timedelta(seconds=self.timeout))
         return True
 
     def latest_generation(self) -> int:
@@ -178,7 +178,7 @@ class _WatchedCollectives(Collectives):
             timedelta(seconds=5 * membership.connect_seconds),
             use_local_synchronization=True,
         )
-        group.set_timeout(timedelta(seconds=membership.timeout))
+        set_group_timeout(group, timedelta(seconds=membership.timeout))
         return _WatchedCollectives(group, self.device, membership)
 
     def wait(self, work: Any) -> None:

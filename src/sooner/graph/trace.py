@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sooner._versions import open_multi_head_attention
 from sooner.graph.nested import tensors_in
 from sooner.graph.sandbox import Inputs, run_sandboxed
 
@@ -141,7 +142,7 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return open_multi_head_attention(*args, **kwargs)
         name = _name_of(func)
         self._back_up_overwritten_weights(name, args, kwargs)
         operands = tensors_in((args, kwargs))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sooner._versions import is_exporting
 from sooner.runtime.interception import Around
 from sooner.runtime.method import Call
 
@@ -42,7 +43,7 @@ def eager_events(begin: Callable[[Call], bool], finish: Callable[[Call], Any]) -
     eager_watch = torch.compiler.disable(watch, recursive=False, reason=_WHY_NOT_COMPILED)
 
     def around(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return forward(*args, **kwargs)
         return eager_watch(forward, args, kwargs)
 

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.module_tracker import ModuleTracker
 
 from sooner._torch_private import is_being_transformed
+from sooner._versions import is_exporting
 from sooner.autotune.probe import Probe
 from sooner.autotune.tunable import Tunable
 from sooner.autotune.tuning import tune
@@ -162,7 +163,7 @@ class ForwardPasses:
     def _only_note(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if not torch.compiler.is_exporting() and self._note() and not torch.compiler.is_compiling():
+        if not is_exporting() and self._note() and not torch.compiler.is_compiling():
             self._engine.workers.notice_wrapper()
             self._engine.exchange.take_charge()
         return forward(*args, **kwargs)

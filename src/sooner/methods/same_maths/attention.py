@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from sooner._versions import open_multi_head_attention
 from sooner.autotune.probe import Probe
 from sooner.autotune.tunable import Tunable
 from sooner.autotune.tuning import Tuner
@@ -67,7 +68,7 @@ class _Kernel(TorchFunctionMode):
                 return _attend(self.kernel, *args, **kwargs)
         elif func is F.multi_head_attention_forward:
             with self:  # its own call of the kernel would be out of this mode's sight
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return open_multi_head_attention(*args, **kwargs)
         return func(*args, **kwargs)
 
 

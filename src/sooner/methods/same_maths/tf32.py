@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
+from sooner._versions import cuda_matmul_precision, tf32_matmuls
 from sooner.autotune.probe import Probe
 from sooner.autotune.tunable import Tunable
 from sooner.graph.trace import Trace
@@ -17,13 +18,9 @@ class TF32(Tunable):
     def obstacle(self, probe: Probe, trace: Trace) -> str | None:
         if probe.device.type != "cuda" or torch.cuda.get_device_capability(probe.device) < (8, 0):
             return "it needs a CUDA device, Ampere or newer"
-        if not self.is_on and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if not self.is_on and cuda_matmul_precision() == "tf32":
             return "it is on already"
         return None
 
     def install(self, undo: ExitStack) -> None:
-        matmul = torch.backends.cuda.matmul
-        # The older flag sets both; with the newer alone, code that reads the older one raises.
-        undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        undo.callback(setattr, matmul, "allow_tf32", matmul.fp32_precision == "tf32")
-        matmul.allow_tf32 = True
+        undo.enter_context(tf32_matmuls())
