@@ -57,7 +57,8 @@ def sharded(**options):
         if isinstance(module, nn.BatchNorm2d):
             model.set_submodule(name, nn.GroupNorm(1, module.num_features))
     for module in (*model.blocks, model.attention, model):
-        fully_shard(module, **options)
+        # Over gloo, torch 2.8 sums the gradients that it is asked to average.
+        fully_shard(module, **options).set_force_sum_reduction_for_comms(True)
     return model
 
 

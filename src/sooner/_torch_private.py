@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sooner._versions import abandon_fsdp_pass, fsdp_parameter_groups, groups_held_by, root_mesh
+
 
 def active_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward pass is running."""
@@ -70,7 +72,7 @@ def fsdp_compute_dtype(module: Any) -> torch.dtype | None:
 
 
 def _fsdp_mesh_infos(modules: list[Any]) -> list[Any]:
-    groups = [group for m in modules for group in m._get_fsdp_state()._fsdp_param_groups]
+    groups = [group for m in modules for group in fsdp_parameter_groups(m._get_fsdp_state())]
     infos = (info for g in groups for info in (g.mesh_info, g.post_forward_mesh_info))
     return [info for info in infos if info is not None]
 
@@ -80,25 +82,25 @@ def release_fsdp_groups(modules: list[Any]) -> None:
     for module in modules:
         state = module._get_fsdp_state()
         if state._is_root:
-            module.reset_iter_state()
+            abandon_fsdp_pass(module)
         # Gradients that were not reduced yet would be added to the next pass's.
-        for parameter in (p for group in state._fsdp_param_groups for p in group.fsdp_params):
+        for parameter in (p for group in fsdp_parameter_groups(state) for p in group.fsdp_params):
             if "unsharded_accumulated_grad" in vars(parameter):  # torch 2.16 derives it
                 parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
     for info in _fsdp_mesh_infos(modules):
-        info.mesh._get_root_mesh()._pg_registry.clear()
+        groups_held_by(root_mesh(info.mesh)).clear()
         vars(info).update({name: None for name in vars(info) if name.endswith("process_group")})
 
 
 def reconnect_fsdp(modules: list[Any]) -> None:
     """Under a new default group, a mesh like the old one makes groups with the old names."""
     infos = _fsdp_mesh_infos(modules)
-    root = infos[0].mesh._get_root_mesh()
+    root = root_mesh(infos[0].mesh)
     twin = type(root)(root.device_type, root.mesh, mesh_dim_names=root.mesh_dim_names)
-    root._pg_registry.update(twin._pg_registry)
-    twin._pg_registry.clear()
+    groups_held_by(root).update(groups_held_by(twin))
+    groups_held_by(twin).clear()
     for info in infos:
         info.__post_init__()
 

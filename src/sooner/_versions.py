@@ -1,6 +1,6 @@
 """Every difference between the supported releases of torch, from 2.8 on.
 
-Private names that appear here are those of old releases, which cannot change any more.
+It uses private names only where releases differ in them.
 """
 
 import contextlib
@@ -82,3 +82,53 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
         group.set_timeout(timeout)
     else:
         dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def give_state(optimizer: torch.optim.Optimizer, parameters: list[Any]) -> None:
+    """For parameters that join late. Up to 2.11, Adagrad creates state in its constructor only."""
+    if parameters and isinstance(optimizer, torch.optim.Adagrad):
+        start = optimizer.defaults["initial_accumulator_value"]
+        optimizer.state.update(
+            torch.optim.Adagrad(parameters, initial_accumulator_value=start).state
+        )
+
+
+def fsdp_parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def abandon_fsdp_pass(root: Any) -> None:
+    """Makes the root module ready for a new pass. Up to 2.11 it has no method for that."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    state = root._get_fsdp_state()
+    state._device_handle.synchronize()  # no kernel may still use what is dropped here
+    state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
+    state._comm_ctx.post_forward_order.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    idle = type(state._training_state).IDLE
+    for member in state._state_ctx.all_states:
+        member._modules_to_run_forward.clear()
+        member._training_state = idle
+        for group in fsdp_parameter_groups(member):
+            group._all_gather_result = group._all_reduce_state = group._partial_reduce_output = None
+            group._post_reduce_event = group._reshard_after_forward_event = None
+            group._post_forward_indices.clear()
+            group._training_state = idle
+            group._to_sharded()
+
+
+def root_mesh(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)
+
+
+def groups_held_by(mesh: Any) -> dict[str, Any]:
+    """A root mesh's own table of its process groups. In 2.8 it only knows their names."""
+    held: dict[str, Any] = getattr(mesh, "_pg_registry", {})
+    return held
