@@ -11,14 +11,19 @@ from typing import Any
 
 import yaml
 
-from sooner.errors import ConfigError, ConfigTypeError, warn
+from sooner.errors import ConfigError, ConfigTypeError, printable, warn
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | None
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
+MAX_VALUES = 10_000
+# What torch can hold in an int64 and in a float32.
+MAX_INTEGER, MAX_FLOAT = 2**63 - 1, 3.4e38
 _COMMENT = "//"
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep; a config needs only two"
+_TOO_MANY = f"it expands to more than {MAX_VALUES:,} keys and values; shorten it"
+_TOO_LARGE = f"is too large; whole numbers end at {MAX_INTEGER:.1e} and others at {MAX_FLOAT:.1e}"
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
@@ -33,11 +38,13 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
         values = source if isinstance(source, Mapping) else _parse_file(Path(source).expanduser())
         if not isinstance(values, Mapping):
             raise ValueError(f"it must hold sections by name, not a {type(values).__name__}")
-        sections = _Cleaner().clean(values, depth=1)
+        sections = _Cleaner().clean(values, ())
     except (ValueError, RecursionError) as error:
         what = "the config" if isinstance(source, Mapping) else f"config {os.fspath(source)!r}"
-        reason = _TOO_DEEP if isinstance(error, RecursionError) else error
-        raise ConfigError(f"Cannot use {what}: {reason}.") from None
+        reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+        if "set_int_max_str_digits" in reason:  # Python's own limit, met inside a parser
+            reason = f"a number {_TOO_LARGE}"
+        raise ConfigError(printable(f"Cannot use {what}: {reason:.300}.")) from None
     if not sections and not isinstance(source, Mapping):
         warn(f"config {os.fspath(source)!r} holds no setting, so the defaults apply.")
     return {name: {} if section is None else section for name, section in sections.items()}
@@ -47,19 +54,28 @@ class _Cleaner:
     """Drops comments while counting, since YAML aliases can blow a small file up."""
 
     def __init__(self) -> None:
-        self._size = 0
+        self._size = self._count = 0
 
-    def clean(self, value: Any, depth: int) -> Any:
-        self._size += len(value) if isinstance(value, str) and value else 1
+    def clean(self, value: Any, keys: tuple[Any, ...]) -> Any:
+        self._count += 1
+        self._size += len(value) if isinstance(value, str | bytes) else 0
+        if self._count > MAX_VALUES:
+            raise ValueError(_TOO_MANY)
         if self._size > MAX_BYTES:
             raise ValueError("it expands to more than 1 MB; shorten it")
-        if not isinstance(value, Mapping | list | tuple):
+        limit = MAX_INTEGER if isinstance(value, int) else MAX_FLOAT
+        if isinstance(value, int | float) and abs(value) > limit and _COMMENT not in keys:
+            raise ValueError(f"the number at {'.'.join(map(str, keys))!r:.80} {_TOO_LARGE}")
+        if not isinstance(value, Mapping | list | tuple | set):
             return value
-        if depth > MAX_DEPTH:
+        if len(keys) >= MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if not isinstance(value, Mapping):
-            return [self.clean(item, depth + 1) for item in value]
-        cleaned = {key: self.clean(item, depth + 1) for key, item in value.items()}
+            return [self.clean(item, (*keys, index)) for index, item in enumerate(value)]
+        cleaned = {}
+        for key, item in value.items():
+            self.clean(key, keys)
+            cleaned[key] = self.clean(item, (*keys, key))
         cleaned.pop(_COMMENT, None)
         return cleaned
 
@@ -86,15 +102,22 @@ def _decode(raw: bytes) -> str:
 
 
 def _duplicate(key: object, line: int) -> ValueError:
-    return ValueError(f"duplicate key {key!r} on line {line}; keep one of the two")
+    return ValueError(f"duplicate key {key!r:.80} on line {line}; keep one of the two")
+
+
+def _syntax_error(text: str, line: int, reason: object, column: int = 1) -> ValueError:
+    """Quotes the place, which shows a no-break space or a pasted fence for what it is."""
+    start = max(0, column - 40)
+    quoted = text.split("\n")[line - 1][start : start + 60]
+    return ValueError(f"syntax error on line {line}, at {quoted!r}: {reason}")
 
 
 def _parse_json(text: str) -> Any:
     try:
         values = json.loads(text)
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise ValueError(f"syntax error on {place}: {error.msg}") from None
+        reason = f"{error.msg} (JSON allows no trailing comma, and comments only as a key '//')"
+        raise _syntax_error(text, error.lineno, reason, error.colno) from None
     # `json` keeps the last of two equal keys and reports no positions, so look for them here.
     open_objects: list[set[str]] = []
     for token in re.finditer(r'("(?:[^"\\]|\\.)*")(\s*:)?|[{}]', text):
@@ -110,6 +133,30 @@ def _parse_json(text: str) -> Any:
 
 
 class _YamlLoader(yaml.SafeLoader):
+    """Checks the limits as it reads, since PyYAML needs many seconds for a megabyte."""
+
+    _depth = _nodes = _entries = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth, self._nodes = self._depth + 1, self._nodes + 1
+        if self._depth > MAX_DEPTH + 1 or self._nodes > MAX_VALUES:
+            raise ValueError(_TOO_MANY if self._nodes > MAX_VALUES else _TOO_DEEP)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if not isinstance(node, yaml.ScalarNode):
+            return super().construct_object(node, deep)
+        kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
+        # YAML reads 1:30 in base 60, which takes quadratic time.
+        if kind in ("int", "float") and len(node.value) > 100:
+            raise ValueError(f"the number on line {line} {_TOO_LARGE}")
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, ValueError):
+            raise ValueError(f"{node.value!r:.80} on line {line} is not a valid {kind}") from None
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -124,12 +171,15 @@ class _YamlLoader(yaml.SafeLoader):
         super().flatten_mapping(node)
         # Merge keys repeat entries, which chained merges would multiply without bound.
         node.value = list(dict.fromkeys(node.value[::-1]))[::-1]
+        self._entries += len(node.value)
+        if self._entries > MAX_VALUES:
+            raise ValueError(_TOO_MANY)
 
 
 # YAML 1.1, which PyYAML follows, reads 1e-3 and 1.5e3 as text.
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    re.compile(r"^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"),
     list("-+.0123456789"),
 )
 
@@ -138,17 +188,31 @@ def _parse_yaml(text: str) -> Any:
     try:
         values = yaml.load(text, _YamlLoader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        line = text.count("\n", 0, error.problem_mark.index if error.problem_mark else 0) + 1
         start = error.context_mark
         context = f" ({error.context} on line {start.line + 1})" if start else ""
-        raise ValueError(f"syntax error on line {line}: {error.problem}{context}") from None
+        raise _syntax_error(text, line, f"{error.problem}{context}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ValueError(f"syntax error on line {line}: {error.reason}") from None
+        raise _syntax_error(text, line, error.reason) from None
     return {} if values is None else values
 
 
+# Texts and comments. One that is left open matches too, so that no part is scanned twice.
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
+
+
 def _parse_toml(text: str) -> Any:
+    # `tomllib` takes quadratic memory for a dotted key, so the limits are checked first.
+    bare = _TOML_TEXT.sub("", text)
+    if any(part.count(".") >= MAX_DEPTH for part in re.split(r"[=,\n]", bare)):
+        raise ValueError(_TOO_DEEP)
+    if sum(map(bare.count, ".=,[")) > MAX_VALUES:
+        raise ValueError(_TOO_MANY)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -158,7 +222,7 @@ def _parse_toml(text: str) -> Any:
         reason = str(error).partition(" (at ")[0]
         if re.search("overwrite|twice|Duplicate", reason):
             raise _duplicate(lines[line - 1].partition("=")[0].strip(" \t[]"), line) from None
-        raise ValueError(f"syntax error on line {line}: {reason}") from None
+        raise _syntax_error(text, line, reason) from None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
