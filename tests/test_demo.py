@@ -63,6 +63,59 @@ def test_image_folders_as_people_have_them(tmp_path):
     assert "Left out 1 files" in data.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("Training", "Testing"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("a/train", "a/val2017"),
+    ],
+)
+def test_splits_are_found_under_their_usual_names(tmp_path, train, test):
+    write_folder(write_folder(tmp_path / train) / "dark" / ".ipynb_checkpoints")
+    write_folder(tmp_path / test, 2)
+    data = load(tmp_path)
+    assert (len(data.train), len(data.test), data.classes) == (12, 4, 2)
+    assert_labels_match(data)
+
+
+def test_a_class_may_be_called_train_and_unknown_splits_are_refused(tmp_path):
+    (write_folder(tmp_path / "a") / "light").rename(tmp_path / "a" / "train")
+    assert_labels_match(load(tmp_path / "a"))
+    write_folder(tmp_path / "b" / "first"), write_folder(tmp_path / "b" / "second")
+    with pytest.raises(DataError, match="unclear which are the classes"):
+        load(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("float32", 1), ("float32", 900), ("<u2", 4095), (">u2", 65535), ("i4", 9e4)],
+)
+def test_deep_tiffs_keep_their_brightness(tmp_path, dtype, white):
+    for label, share in enumerate((0.2, 1)):
+        (tmp_path / str(label)).mkdir()
+        for index in range(6):
+            image = Image.fromarray(np.full((9, 9), share * white, dtype))
+            image.save(tmp_path / str(label) / f"{index}.tif")
+    train = load(tmp_path).train
+    assert (train.images == 51 + 204 * train.labels.view(-1, 1, 1, 1)).all()
+    Image.fromarray(np.full((9, 9), np.nan, "float32")).save(tmp_path / "0" / "void.tif")
+    with pytest.raises(DataError, match=r"void\.tif.*not finite"):
+        load(tmp_path)
+
+
+def test_drawings_on_a_transparent_ground_stay_visible(tmp_path):
+    for label, name in enumerate(("dark", "light")):
+        (tmp_path / name).mkdir()
+        pixels = np.full((32, 32, 4), 255 * label, np.uint8)
+        pixels[:16, :, 3], pixels[16:, :, 3] = 255, 0
+        for index in range(6):
+            Image.fromarray(pixels).save(tmp_path / name / f"{index}.png")
+    train = load(tmp_path).train
+    assert train.images[:, 0, 0, 0].tolist() == (255 * train.labels).tolist()
+    assert (train.images[:, :, 16:] == 128).all()
+
+
 @pytest.mark.parametrize(("zipped", "separator"), [(False, "-"), (True, "-"), (False, ".")])
 def test_idx_files(tmp_path, zipped, separator):
     write_idx(tmp_path, "train", 20, zipped, separator)
