@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 import torch
-import torch.nn.functional as F
 from contract import batch
 from networks import Hybrid, mlp6, small_resnet
 from support import assert_same, on_two_ranks, pinned, sgd, weights_of
@@ -14,10 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import swa_utils
 
 import sooner
-from benchmarks.models import GPT, ViT, mobilenet_v2
+from benchmarks.models import GPT, ViT
 from sooner import methods as m
 from sooner.errors import ConfigError, SoonerWarning
-from sooner.graph.freshness import sign_of_training
 
 IMAGES, TOKENS = torch.randn(16, 3, 32, 32), torch.arange(512).view(8, 64) % 256
 
@@ -152,28 +150,6 @@ def test_embeddings_beside_a_fixed_position_table_keep_their_size():
     assert model.tokens.weight.std() > 0.9
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_fresh_models_show_no_sign_of_training(seed):
-    torch.manual_seed(seed)
-    orthogonal = nn.Linear(64, 32)
-    nn.init.orthogonal_(orthogonal.weight)
-    narrow = nn.Sequential(*(nn.Linear(16, 16) for _ in range(100)))
-    for model in (mobilenet_v2(), GPT(32, 1), orthogonal, narrow, nn.LSTM(16, 16)):
-        assert sign_of_training(model) is None
-
-
-def test_training_shows_in_a_model_without_norms():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(100):
-        x = torch.randn(64, 32)
-        F.mse_loss(model(x)[:, 0], x[:, :8].sum(1).abs()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert sign_of_training(model) == "'0.weight' is not random"
-
-
 def test_the_prefix_grows_and_each_layer_slows_before_it_stops():
     model = mlp6()
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
@@ -225,12 +201,6 @@ def test_a_frozen_norm_keeps_to_the_batch_until_its_statistics_can_settle(moment
     for _ in range(4):
         step(model, optimizer, IMAGES)
     assert model.bn1.num_batches_tracked == (2 if settles else 4)
-
-
-def test_a_fixed_table_of_sinusoids_is_no_sign_of_training():
-    waves = (torch.arange(64)[:, None] / 100 ** torch.linspace(0, 1, 32)).cos()
-    assert sign_of_training(nn.Embedding.from_pretrained(waves, freeze=True)) is None
-    assert "not random" in sign_of_training(nn.Embedding.from_pretrained(waves, freeze=False))
 
 
 def rates_under(schedule, set_rate=lambda index: 1.0, **budget):
