@@ -14,7 +14,7 @@ from benchmarks.models import resnet50
 from benchmarks.ranks import on_ranks, timed
 from sooner.demo.resnet import ResNet
 from sooner.methods import AdaSum
-from sooner.runtime.method import Update
+from sooner.runtime.events import Update
 
 _WORKERS, _ROUNDS = 4, 15
 

@@ -1,9 +1,9 @@
-"""The recipes of the contract suite, and a loop to train them in. Every method must be here."""
+"""The recipes of the contract suite, and a loop to train them in. Every method is enrolled."""
 
 import torch
 import torch.nn.functional as F
 from networks import Hybrid
-from support import accumulating, manual, pinned
+from support import AUTOTUNED, accumulating, manual, pinned
 
 import sooner
 from sooner import methods as m
@@ -23,12 +23,10 @@ _FAST = {
 # With this budget, the suite's runs of 12 steps pass through every size and a frozen prefix.
 TOTAL_STEPS = 32
 
-# name: (methods or config, optimizer)
+# name: (methods or config, optimizer). A method that is not named here gets its defaults.
 RECIPES = {
     "none": (lambda: [], "sgd"),
-    "less_bn": (lambda: [m.LessBN()], "sgd"),
     "fn_head": (lambda: [m.FNHead()], "adamw"),
-    "centralization": (lambda: [m.Centralization()], "sgd"),
     "grad_freeze": (lambda: [m.GradientFreezing(**_FREEZE)], "adamw"),
     "grad_freeze, per depth": (
         lambda: [m.GradientFreezing(4, 0, 0.0, optimizer_state="per_depth")],
@@ -37,19 +35,12 @@ RECIPES = {
     "grad_accumulation": (lambda: [m.Accumulation(3)], "adamw"),
     "clip_norm": (lambda: [m.ClipNorm(0.1)], "sgd"),
     "bfloat16": (lambda: [m.Bfloat16(True)], "sgd"),
-    "channels_last": (lambda: [m.ChannelsLast(True)], "sgd"),
     "float32_convolutions": (
         lambda: [m.Bfloat16(True), m.Float32Convolutions(["blocks.1.conv1"])],
         "sgd",
     ),
     "attention": (lambda: [m.Attention("matmul")], "adamw"),
-    "allocator": (lambda: [m.Allocator(True)], "sgd"),
     "fused_optimizer": (lambda: [m.FusedOptimizer("fused")], "adamw"),
-    "compile": (lambda: [m.Compile(True)], "sgd"),
-    # These two act on CUDA only. Elsewhere they must stay out of the way.
-    "tf32": (lambda: [m.TF32()], "sgd"),
-    "cudnn_autotune": (lambda: [m.CudnnAutotune()], "sgd"),
-    "initialisation": (lambda: [m.Initialisation()], "sgd"),
     "muon": (lambda: [m.Muon(0.01)], "sgd"),
     "muon, in AdamW": (lambda: [m.Muon()], "adamw"),
     "resizing": (lambda: [m.Resizing(until=0.25)], "sgd"),
@@ -57,18 +48,32 @@ RECIPES = {
     "norm_tuning": (lambda: [m.NormTuning(factor=2)], "adamw"),
     "short_momentum": (lambda: [m.ShortMomentum()], "adamw"),
     "loss_scale_group": (lambda: [m.LossScaleGroups(3)], "sgd"),
-    "schedule": (lambda: [m.Schedule()], "sgd"),
-    "averaging": (lambda: [m.Averaging()], "sgd"),
     "fast": (_FAST, "sgd"),
     "LARS": (lambda: [], "lars"),
     "everything": (_EVERYTHING, "sgd"),
     "everything with LARS": (_EVERYTHING, "lars"),
-    "safe, probed": ({}, "adamw"),
+    "safe, autotuned": ({}, "adamw"),
+    "bfloat16, untimed": (lambda: [m.Bfloat16("untimed")], "adamw"),
+    # Pinned, since the automatic choice avoids this model's narrow shortcut.
+    "compile": (lambda: [m.Compile(True)], "sgd"),
 }
 # These need several nodes, a closure or a folder, and have suites of their own.
 TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
-# A probe may choose differently from one run to the next.
-REPEATABLE = [name for name in RECIPES if name != "safe, probed"]
+# Elsewhere they must stay out of the way.
+NEED_A_GPU = {"tf32", "cudnn_autotune"}
+
+
+def _by_default(kind):
+    return lambda: [kind("untimed") if kind in AUTOTUNED else kind()], "sgd"
+
+
+RECIPES |= {
+    name: _by_default(kind)
+    for name, kind in m.REGISTRY.items()
+    if name not in RECIPES.keys() | TESTED_APART
+}
+# Autotuning may choose differently from one run to the next.
+REPEATABLE = [name for name in RECIPES if name != "safe, autotuned"]
 
 
 def use_cheap_compiler(patch=setattr):

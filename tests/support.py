@@ -10,9 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sooner.levels import TUNABLES
+from sooner.autotune.method import Autotuned
+from sooner.methods import REGISTRY
 from sooner.shards import whole
 
+AUTOTUNED = [kind for kind in REGISTRY.values() if issubclass(kind, Autotuned)]
 SLOW_IMPORTS = [
     "torch",
     "torch._dynamo",
@@ -69,8 +71,8 @@ def accumulating(window):
 
 
 def pinned(**choices):
-    """A config for level "safe" in which nothing is left to the probe."""
-    return {kind.name: {"use": choices.get(kind.name, kind.choices[0])} for kind in TUNABLES}
+    """A config for level "safe" in which nothing is left to autotuning."""
+    return {kind.name: {"use": choices.get(kind.name, kind.choices[0])} for kind in AUTOTUNED}
 
 
 def random_states():

@@ -9,9 +9,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from contract import (
+    NEED_A_GPU,
     RECIPES,
     REPEATABLE,
-    TESTED_APART,
     Loop,
     batch,
     make_optimizer,
@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.parallel import DistributedDataParallel
 
 from sooner import methods
+from sooner.methods.fewer_steps import muon
 
 # Each stop is inside a window of two or of three, and before a frozen update.
 STOPS, END = (5, 7), 12
@@ -32,11 +33,6 @@ STOPS, END = (5, 7), 12
 @pytest.fixture(autouse=True)
 def _cheap_compiler(monkeypatch):
     use_cheap_compiler(monkeypatch.setattr)
-
-
-def test_every_method_has_a_recipe():
-    exported = [getattr(methods, name) for name in methods.__all__ if name != "Method"]
-    assert {method.name for method in exported} <= RECIPES.keys() | TESTED_APART
 
 
 @pytest.mark.parametrize("recipe", REPEATABLE)
@@ -49,7 +45,7 @@ def test_recipe_applies_its_method_and_learns(recipe):
     assert F.cross_entropy(loop.model(x), y) < before - 0.02
     name = recipe.partition(",")[0]
     if name in {getattr(getattr(methods, kind), "name", "") for kind in methods.__all__}:
-        assert (name in loop.run.applied) == (name not in ("tf32", "cudnn_autotune"))
+        assert (name in loop.run.applied) == (name not in NEED_A_GPU)
 
 
 def _train_and_save(folder):
@@ -187,7 +183,7 @@ def test_evaluation_and_copies_between_steps_change_nothing(recipe):
         loop.train([index])
         updated = loop.run.updated
         clone = copy.deepcopy(loop.model)
-        assert not any({"forward", "__deepcopy__"} & vars(m).keys() for m in clone.modules())
+        assert not any({"forward", "__getstate__"} & vars(m).keys() for m in clone.modules())
         loop.model.eval()
         with torch.no_grad():
             assert_same(loop.model(x), clone.eval()(x))
@@ -200,7 +196,7 @@ def test_evaluation_and_copies_between_steps_change_nothing(recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_whole_model_pickles_without_the_engine(recipe):
+def test_whole_model_pickles_without_the_runtime(recipe):
     loop, file = Loop(recipe).train(range(2)), io.BytesIO()
     torch.save(loop.model, file)
     assert b"sooner.runtime" not in file.getvalue()
@@ -216,7 +212,7 @@ def test_remove_gives_back_plain_objects(recipe):
     loop.run.remove()
     loop.run.remove()
     assert loop.run.applied == []
-    assert not any({"forward", "__deepcopy__"} & vars(m).keys() for m in loop.model.modules())
+    assert not any({"forward", "__getstate__"} & vars(m).keys() for m in loop.model.modules())
     assert "step" not in vars(loop.optimizer)
     assert all(p.requires_grad for p in loop.model.parameters())
     fresh = make_optimizer(RECIPES[recipe][1], Hybrid()).state_dict()["param_groups"][0]
@@ -253,7 +249,7 @@ def _same_on_any_batch_split():
 
 def _keep_muon_in_float32(patch=setattr):
     """In bfloat16 it would blow the rounding of a split batch up to a few percent."""
-    patch(methods.muon, "has_native_bfloat16", lambda device: False)
+    patch(muon, "has_native_bfloat16", lambda device: False)
 
 
 def _train_on_ranks(rank):

@@ -218,9 +218,10 @@ def test_hugging_face_checkpointing_does_not_walk_the_frozen_blocks():
 def test_a_copy_made_during_a_frozen_pass_is_trainable():
     model = mlp6()
     sooner.boost(model, sgd(model), "O0", methods=[GradientFreezing(3, 0, 0.0)])
-    model(torch.randn(4, 3))
-    assert not model.fc0.weight.requires_grad
+    output = model(torch.randn(4, 3))
     assert all(p.requires_grad for p in copy.deepcopy(model).parameters())
+    output.sum().backward()
+    assert model.fc0.weight.grad is None
 
 
 def test_a_pass_through_frozen_layers_alone_still_has_a_backward_pass():

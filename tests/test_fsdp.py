@@ -153,16 +153,15 @@ def test_distributed_checkpoint_resumes_exactly(ranks, case):
 
 
 @pytest.mark.parametrize("name", ["fast", "mixed", "large"])
-def test_the_probe_works_on_shards_and_all_ranks_follow_it(ranks, name):
+def test_the_checks_work_on_shards_and_all_ranks_choose_alike(ranks, name):
     report = ranks[0][name, "report"]
     assert all(rank[name, "report"] == report for rank in ranks)
     assert all(weight.isfinite().all() for weight in ranks[0][name].values())
     assert "applied muon" in report
     assert "skipped compile it cannot work under FSDP" in report
-    assert "could not be probed" not in report
     assert "failed" not in report
-    assert ("too large to be timed" in report) == (name == "large")
-    assert ("a pass, against" in report) or name == "large"
+    assert ("too large to be checked" in report) == (name == "large")
+    assert ("applied channels_last" in report) == (name != "large")
 
 
 def test_what_cannot_work_is_refused_by_name(ranks):

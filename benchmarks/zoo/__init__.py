@@ -5,9 +5,10 @@ from typing import Any
 from benchmarks.harness import Options, Results, table
 from benchmarks.zoo.checks import LEVELS, check
 from benchmarks.zoo.specimens import SPECIMENS
-from sooner.levels import TUNABLES
+from sooner.autotune.method import Autotuned
+from sooner.methods import REGISTRY
 
-_TIMED = {kind.name for kind in TUNABLES}
+_TIMED = {name for name, kind in REGISTRY.items() if issubclass(kind, Autotuned)}
 
 
 def run(results: Results, options: Options) -> str:

@@ -4,17 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sooner._boost import boost
+    from sooner._boost import boost, remove
     from sooner.comparing.api import compare
     from sooner.comparing.comparison import Comparison
     from sooner.methods.lars import LARS
     from sooner.run import Run
 
-__all__ = ["LARS", "Comparison", "Run", "boost", "compare"]
+__all__ = ["LARS", "Comparison", "Run", "boost", "compare", "remove"]
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
     "boost": "sooner._boost",
+    "remove": "sooner._boost",
     "LARS": "sooner.methods.lars",
     "Run": "sooner.run",
     "compare": "sooner.comparing.api",

@@ -1,23 +1,25 @@
 """The one call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from sooner.autotune.autotuner import Autotuner
 from sooner.config.files import ConfigSource
+from sooner.distributed.ranks import announcing_errors
 from sooner.errors import real_number, whole_number
 from sooner.methods import Method
 from sooner.planning import plan
 from sooner.run import Run
-from sooner.runtime.core import Runtime
-from sooner.runtime.workers import announcing_errors
+from sooner.runtime.core import Runtime, runtime_of
+from sooner.runtime.support import unwrapped
 
 
 def boost(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     level: str = "safe",
     *,
     config: ConfigSource = None,
@@ -33,11 +35,12 @@ def boost(
     """Speed up a training loop, in place. If the call raises, nothing has changed.
 
     Call it after loading pretrained weights, and before wrapping the model in DDP, copying it
-    or loading a checkpoint.
+    or loading a checkpoint. A second call for the same model replaces the first.
 
     Args:
         model: The module that the loop calls.
-        optimizer: Any torch optimizer over its parameters.
+        optimizer: Any torch optimizer over its parameters, or a list of them. The steps of the
+            first count as the run's updates.
         level: "safe" for the same algorithm on the fastest path, "fast" to change the algorithm
             too, or MindSpore's "O0", "O1" or "O2".
         config: A dict, or the path of a JSON, YAML or TOML file.
@@ -66,10 +69,11 @@ def boost(
             total_seconds = real_number("total_seconds", total_seconds)
         planned = plan(level, config, methods, skip, pretrained, clip_norm)
         settings = planned.resolved.config
-        engine = Runtime(
+        runtime = Runtime(
             model,
             optimizer,
             planned.methods,
+            supervise=Autotuner.of,
             total_steps=total_steps or (None if total_seconds else settings.recipe.total_steps),
             total_seconds=total_seconds,
             pretrained=planned.pretrained,
@@ -77,5 +81,11 @@ def boost(
             seed=whole_number("seed", seed),
             bucket_starts=settings.common.gradient_split_groups,
         )
-    engine.workers.meet_at_set_up()
-    return Run(engine, planned.resolved.level, planned.left_out)
+    runtime.meet_at_set_up()
+    return Run(runtime, planned.resolved.level, planned.left_out)
+
+
+def remove(model: nn.Module) -> None:
+    """`Run.remove`, for those who have not kept the `Run`. A plain model is left as it is."""
+    if (runtime := runtime_of(unwrapped(model)[0])) is not None:
+        runtime.remove()

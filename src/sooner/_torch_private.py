@@ -1,5 +1,7 @@
 """Every use of a private torch API. tests/test_torch_private.py checks each one."""
 
+import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,8 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
 from sooner._versions import abandon_fsdp_pass, fsdp_parameter_groups, groups_held_by, root_mesh
+
+_BACKWARD_CALLS = {
+    torch.autograd.backward.__code__: "tensors",
+    torch.autograd.grad.__code__: "outputs",
+}
 
 
 def active_ddp() -> DistributedDataParallel | None:
@@ -54,11 +62,39 @@ def own_reduction_of(ddp: DistributedDataParallel) -> str | None:
     """Why this wrapper's averaging is not the plain one, if it is not."""
     if ddp._comm_hooks or ddp.mixed_precision is not None:
         return "DDP has a communication hook"
-    if ddp._join_config.enable:
+    if is_joining(ddp):
         return "DDP runs in a Join block"
     if ddp._use_python_reducer or ddp._delay_all_reduce_params:
         return "DDP does not use its usual reducer"
     return None
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
+    """True in a `Join` block, where ranks may run out of batches at different steps."""
+    return bool(ddp._join_config.enable)
+
+
+def running_loss(thread: int) -> torch.Tensor | None:
+    """From a gradient hook: the one number on which `thread` has called `backward`, if it has."""
+    # On a GPU, hooks run in a thread of autograd's own.
+    is_own = thread == threading.get_ident()
+    frame = sys._getframe() if is_own else sys._current_frames().get(thread)
+    while frame is not None and frame.f_code not in _BACKWARD_CALLS:
+        frame = frame.f_back
+    roots = () if frame is None else frame.f_locals[_BACKWARD_CALLS[frame.f_code]]
+    loss = roots[0] if isinstance(roots, tuple | list) and len(roots) == 1 else roots
+    return loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+
+
+def pytree_children(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """One level of a pytree, and the function that puts it together. None for a leaf."""
+    children, spec = _pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
+    return None if spec.is_leaf() else (children, spec.unflatten)
+
+
+def local_batch_norm(module: Any, input: torch.Tensor) -> torch.Tensor:
+    """The forward pass of a `SyncBatchNorm`, with this rank's statistics alone."""
+    return nn.modules.batchnorm._BatchNorm.forward(module, input)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

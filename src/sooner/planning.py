@@ -8,8 +8,8 @@ from typing import Any
 from sooner.config.files import ConfigSource
 from sooner.config.resolve import Resolved, resolve
 from sooner.errors import ConfigError, ConfigTypeError, suggest
-from sooner.levels import ELECTIVES, METHOD_KINDS, METHOD_NAMES, methods_for, overridden
-from sooner.methods import ClipNorm, Method
+from sooner.levels import methods_for, overridden
+from sooner.methods import REGISTRY, ClipNorm, Method
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def plan(
 
 
 def _method_named(name: str, arguments: dict[str, Any]) -> Method:
-    kinds: dict[str, Any] = {kind.name: kind for kind in METHOD_KINDS}
+    kinds: dict[str, Any] = REGISTRY
     if name not in kinds:
         raise ConfigError(f"Unknown method {name!r} in recipe.methods. {suggest(name, kinds)}")
     try:
@@ -64,13 +64,14 @@ def _choose(
     """The run's methods, and the reasons for those that are left out."""
     chosen = {method.name: method for method in [*methods_for(resolved), *extra]}
     reasons = dict.fromkeys(skipped, "named in skip")
-    if "less_bn" in skipped and all(method.name != "fn_head" for method in extra):
-        reasons.setdefault("fn_head", "part of less_bn, which is named in skip")
+    for method in chosen.values():
+        if method.part_of in skipped and method not in extra:
+            reasons.setdefault(method.name, f"part of {method.part_of}, which is named in skip")
     reasons = overridden([m for name, m in chosen.items() if name not in reasons]) | reasons
     left_out = {name: reason for name, reason in reasons.items() if chosen.pop(name, None)}
-    if resolved.level == "fast":
-        off = [kind.name for kind in ELECTIVES if not getattr(resolved.config, kind.name).use]
-        left_out |= {name: "turned off in the config" for name in off if name not in chosen}
+    for name, kind in REGISTRY.items():
+        if resolved.level in kind.levels and not (kind.has_switch or name in chosen):
+            left_out.setdefault(name, "turned off in the config")
     return list(chosen.values()), left_out
 
 
@@ -89,7 +90,7 @@ def _checked_methods(methods: Iterable[Method]) -> list[Method]:
 
 def _checked_skips(skip: Iterable[str], extra: list[Method]) -> list[str]:
     names = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
-    known = [*METHOD_NAMES, *(method.name for method in extra)]
+    known = [*REGISTRY, *(method.name for method in extra)]
     for name in names:
         if not isinstance(name, str):
             raise ConfigTypeError(f"skip takes the names of methods, got {name!r}.")

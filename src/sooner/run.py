@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sooner.autotune.tunable import Tunable
-from sooner.errors import ConfigError, warn
+from sooner.autotune.method import Autotuned
+from sooner.errors import ConfigError
 from sooner.levels import share_of_usual_steps
 from sooner.methods import Averaging
 from sooner.runtime.core import Runtime
@@ -23,18 +23,20 @@ class Run:
     """A boosted model and optimizer. Get one from `sooner.boost`."""
 
     def __init__(self, engine: Runtime, level: str, left_out: Mapping[str, str]) -> None:
-        self._engine, self._level, self._left_out = engine, level, {**left_out, **engine.left_out}
-        self._removed = False
+        self._runtime, self._level = engine, level
+        self._left_out = {**left_out, **engine.lineup.left_out}
 
     @property
     def applied(self) -> list[str]:
-        """The names of the methods at work. Probed ones join at the first training pass."""
-        return [] if self._removed else [m.name for m in self._engine.methods if m.applied]
+        """The names of the methods at work. Autotuned ones may come and go at first."""
+        return (
+            [] if self._runtime.is_removed else [m.name for m in self._runtime.methods if m.applied]
+        )
 
     @property
     def updates(self) -> int:
         """How many times the weights have changed, counting from before a resume."""
-        return self._engine.updates
+        return self._runtime.budget.updates
 
     @property
     def updated(self) -> bool:
@@ -42,13 +44,13 @@ class Run:
 
         False inside an accumulation window and after an overflow. The next training pass clears it.
         """
-        return self._engine.updated
+        return self._runtime.attachment.updated
 
     @property
     def finished(self) -> bool:
         """Whether `total_steps` or `total_seconds` is used up. All DDP workers get one answer."""
-        self._engine.budget.require("run.finished")
-        return self._engine.budget.progress >= 1
+        self._runtime.budget.require("run.finished")
+        return self._runtime.budget.progress >= 1
 
     def averaged(self, batches: Iterable[Any] | None = None) -> nn.Module:
         """A plain copy of the model with the averaged weights, in evaluation mode.
@@ -56,7 +58,7 @@ class Run:
         Its BatchNorm statistics are computed anew from `batches`, such as a training loader, or
         else from the last few training batches.
         """
-        for method in self._engine.methods:
+        for method in self._runtime.methods:
             if isinstance(method, Averaging):
                 return method.averaged_model(batches)
         raise ConfigError('This run keeps no average. Pass boost config={"averaging": {}}.')
@@ -66,72 +68,72 @@ class Run:
 
         Returns whether there was one.
         """
-        return not self._removed and self._engine.steps.flush()
+        return not self._runtime.is_removed and self._runtime.flush()
 
     def attach(self, ddp: DistributedDataParallel) -> None:
         """Hand over the DDP wrapper that was built after `boost`.
 
-        Every worker must call it: they compare their configs here. Without it, the wrapper is
+        Every rank must call it: they compare their configs here. Without it, the wrapper is
         found when it first calls the model.
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"attach takes a DistributedDataParallel, got {type(ddp).__name__}.")
-        if not any(module is self._engine.model for module in ddp.modules()):
+        if not any(module is self._runtime.attachment.model for module in ddp.modules()):
             raise ValueError("This wrapper holds another model. Wrap the one that was boosted.")
-        self._engine.workers.meet(ddp)
-        self._engine.workers.attached = ddp
-        self._engine.exchange.take_charge()
+        self._runtime.meet(ddp)
+        self._runtime.ranks.attached = ddp
+        self._runtime.reducer.take_charge()
 
     def remove(self) -> None:
         """Give back the plain model and optimizer. Surgery stays."""
-        if not self._removed and any(m.has_partial_update() for m in self._engine.methods):
-            warn("remove() discards a partial accumulation window. Call flush() first to keep it.")
-        self._removed = True
-        self._engine.cleanup.close()
+        self._runtime.remove()
 
     def as_dict(self) -> dict[str, Any]:
         """The report as plain values, for TensorBoard and the like."""
-        engine = self._engine
-        rows = [(m.name, STATUS[m.applied], m.detail) for m in engine.methods]
+        runtime = self._runtime
+        rows = [
+            (m.name, STATUS[m.applied], "; ".join(filter(None, (m.scope, m.detail))))
+            for m in runtime.methods
+        ]
         rows += [(name, "skipped", reason) for name, reason in self._left_out.items()]
         methods = {name: {"status": status, "detail": detail} for name, status, detail in rows}
         return {
             "level": self._level,
-            "updates": engine.updates,
+            "updates": runtime.budget.updates,
             "methods": methods,
             "advice": self._advice(),
         }
 
     def report(self) -> str:
-        """What was applied, what was skipped and why, and what each probe measured."""
-        engine, removed = self._engine, ", removed" if self._removed else ""
-        lines = [f"sooner, level {self._level!r}: {engine.updates} updates{removed}"]
+        """What was applied, what was skipped and why, and what autotuning measured."""
+        runtime, removed = self._runtime, ", removed" if self._runtime.is_removed else ""
+        lines = [f"sooner, level {self._level!r}: {runtime.budget.updates} updates{removed}"]
         lines += method_lines(self)
         for sentence in self._advice():
             lines += textwrap.wrap(sentence, _REPORT_WIDTH)
-        probed = [m for m in engine.methods if isinstance(m, Tunable) and m.applied is not None]
-        if probed:
-            pins = json.dumps({method.name: {"use": method.choice} for method in probed})
-            lines += ["To repeat these choices without a probe, save this as the config:", pins]
+        tuned = [m for m in runtime.methods if isinstance(m, Autotuned) and m.applied is not None]
+        if tuned:
+            pins = json.dumps({method.name: {"use": method.kept} for method in tuned})
+            lines += ["To repeat these choices without autotuning, save this as the config:", pins]
         return "\n".join(lines)
 
     def _advice(self) -> list[str]:
-        engine, advice = self._engine, []
-        if self._level == "fast" and engine.origin.verdict is not None:
-            is_pretrained, reason = engine.origin.verdict
-            share = share_of_usual_steps([m.name for m in engine.methods if m.applied])
+        runtime, advice = self._runtime, []
+        if self._level == "fast" and runtime.attachment.pretrained is not None:
+            is_pretrained, reason = runtime.attachment.pretrained
+            share = share_of_usual_steps([m.name for m in runtime.methods if m.applied])
             advice += [
                 f"The weights count as {'pretrained' if is_pretrained else 'fresh'}: {reason}.",
                 f"For your usual quality, try {share:.0%} of your usual steps, with the schedule "
                 "fitted to them.",
             ]
-        if engine.exchange.obstacle:
+        if runtime.reducer.obstacle:
             advice.append(
-                f"DDP sends all gradients on every pass, since {engine.exchange.obstacle}."
+                f"DDP sends all gradients on every pass, since {runtime.reducer.obstacle}."
             )
-        if states := [state for method in engine.methods if (state := method.unfinished())]:
+        if states := [state for method in runtime.methods if (state := method.unfinished())]:
             advice.append(
-                f"The run is at {engine.budget.progress:.0%} of its budget. If it stops here, it "
+                f"The run is at {runtime.budget.progress:.0%} of its budget. If it stops here, it "
                 f"ends {' and '.join(states)}, which costs quality: pass boost its real length."
             )
         return advice

@@ -1,7 +1,9 @@
 """What a device can do, and where its kernels fail."""
 
+import time
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -20,6 +22,21 @@ def has_native_bfloat16(device: torch.device) -> bool:
     if device.type != "cpu":
         return False
     return cpu_has_bfloat16() and onednn_runs_bfloat16()
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, once the device has caught up."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. What torch's own cache holds counts as free."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def unsafe_in_channels_last(

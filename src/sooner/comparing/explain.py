@@ -17,7 +17,7 @@ from sooner.comparing.recipes import DEFAULT_RECIPES, PLAIN_RECIPE, Recipe
 from sooner.comparing.tasks import Task, TaskSource
 from sooner.comparing.worker import Misuse
 from sooner.errors import TaskError
-from sooner.graph.nested import tensors_in
+from sooner.graph.pytree import tensors_in
 from sooner.graph.sandbox import device_of
 from sooner.run import Run, method_lines
 

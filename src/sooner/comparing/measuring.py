@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner._boost import boost
-from sooner.autotune.tunable import Tunable
+from sooner.autotune.method import Autotuned
 from sooner.comparing.recipes import Recipe
 from sooner.comparing.tasks import Task, TaskSource, sources_beside
 from sooner.comparing.worker import Misuse
@@ -102,7 +102,7 @@ def measure(
     seconds = booster.seconds
     runtimes = [runtime for _, optimizer in booster.runs if (runtime := runtime_of(optimizer))]
     updates = max([*(run.updates for run, _ in booster.runs), *booster.steps_seen.values()])
-    window = max((runtime.calls_per_update for runtime in runtimes), default=1)
+    window = max((runtime.lineup.calls_per_update for runtime in runtimes), default=1)
     if (
         min(abs(made - steps) for made in (updates, updates * window))
         > _STEP_TOLERANCE * steps + window
@@ -118,7 +118,7 @@ def measure(
         "score": score,
         "seconds": seconds,
         "applied": list(dict.fromkeys(method.name for method in methods)),
-        "changing": list(dict.fromkeys(m.name for m in methods if not isinstance(m, Tunable))),
+        "changing": list(dict.fromkeys(m.name for m in methods if not isinstance(m, Autotuned))),
         "report": "\n\n".join(run.report() for run, _ in booster.runs),
         "history": booster.history,
         "sources": sources_beside(source.file) | sources,

@@ -8,7 +8,7 @@ from typing import Any
 from sooner._boost import boost
 from sooner.config.files import read_config
 from sooner.errors import ConfigError, ConfigTypeError, suggest
-from sooner.levels import METHOD_KINDS
+from sooner.methods import REGISTRY
 from sooner.planning import plan
 
 Recipe = dict[str, Any]
@@ -70,7 +70,7 @@ def as_config(recipe: Recipe, steps: int | None = None) -> dict[str, Any]:
         section["skip"] = [*section.get("skip", ()), *skip]
     if methods := list(recipe.get("methods", ())):
         own = {
-            type(m).__name__ if type(m) not in METHOD_KINDS else m.name: m.arguments
+            type(m).__name__ if type(m) not in REGISTRY.values() else m.name: m.arguments
             for m in methods
         }
         section["methods"] = section.get("methods", {}) | own
@@ -81,4 +81,4 @@ def as_config(recipe: Recipe, steps: int | None = None) -> dict[str, Any]:
 
 
 def fits_a_config(recipe: Recipe) -> bool:
-    return all(type(method) in METHOD_KINDS for method in recipe.get("methods", ()))
+    return all(type(method) in REGISTRY.values() for method in recipe.get("methods", ()))

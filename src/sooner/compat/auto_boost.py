@@ -5,18 +5,19 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from sooner.autotune.autotuner import Autotuner
 from sooner.compat.freeze_opt import ListedFreezing
 from sooner.compat.gradient_freeze import GradientFreeze
 from sooner.compat.less_bn import CentralizationByName, LastRegisteredHead, LessBN
 from sooner.config.files import ConfigSource
 from sooner.config.resolve import Resolved, resolve
-from sooner.config.schema import Config, FreezeSection, validate
+from sooner.config.schema import Config, validate
+from sooner.distributed.ranks import announcing_errors
 from sooner.errors import ConfigError
 from sooner.levels import methods_for, overridden
 from sooner.methods import Centralization, FNHead, Method
 from sooner.run import Run
 from sooner.runtime.core import Runtime
-from sooner.runtime.workers import announcing_errors
 
 _SECTIONS = ("common", "less_bn", "grad_freeze", "grad_accumulation", "dim_reduce")
 
@@ -24,12 +25,12 @@ _SECTIONS = ("common", "less_bn", "grad_freeze", "grad_accumulation", "dim_reduc
 class _FreezingByName(ListedFreezing):
     """Forms its groups at set-up, once surgery has had its turn."""
 
-    def __init__(self, section: FreezeSection) -> None:
+    def __init__(self, section: Any) -> None:
         super().__init__([], [], section.optimizer_state)
         self._planner = GradientFreeze(**section.model_dump())
 
     def set_up(self) -> None:
-        self.groups, self.schedule = self._planner.plan(self.engine.network, self.engine.optimizer)
+        self.groups, self.schedule = self._planner.plan(self.context.model, self.context.optimizer)
         super().set_up()
 
 
@@ -62,9 +63,16 @@ class AutoBoost:
         left_out = overridden(chosen)
         if methods := [self._by_name(method) for method in chosen if method.name not in left_out]:
             with announcing_errors(network):
-                engine = Runtime(network, optimizer, methods, example=example, bucket_starts=starts)
-            engine.workers.meet_at_set_up()
-            self.run = Run(engine, self.level, left_out)
+                runtime = Runtime(
+                    network,
+                    optimizer,
+                    methods,
+                    supervise=Autotuner.of,
+                    example=example,
+                    bucket_starts=starts,
+                )
+            runtime.meet_at_set_up()
+            self.run = Run(runtime, self.level, left_out)
         return network, optimizer
 
     def network_auto_process_eval(self, network: nn.Module, *, example: Any = None) -> nn.Module:

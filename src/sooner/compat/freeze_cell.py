@@ -51,12 +51,12 @@ def freeze_cell(
     if reducer_flag and mean is not False:
         divisor = dist.get_world_size() if degree is None else whole_number("degree", degree, 1)
     optimizer.bind(
-        network if isinstance(network, nn.Module) else optimizer.engine.model,
+        network if isinstance(network, nn.Module) else optimizer.runtime.attachment.model,
         [Accumulation(window)] if use_grad_accumulation and window > 1 else [],
     )
 
     def in_window() -> bool:
-        return any(method.has_partial_update() for method in optimizer.engine.methods)
+        return any(method.has_partial_update() for method in optimizer.runtime.methods)
 
     def train(depth: int, /, *args: Any, **kwargs: Any) -> Tensor:
         if not in_window():
@@ -65,7 +65,7 @@ def freeze_cell(
         loss = network(*args, **kwargs)
         loss.backward(torch.full_like(loss, sens))
         if reducer_flag:
-            frozen = set(optimizer.engine.frozen_parameters())
+            frozen = set(optimizer.runtime.lineup.frozen_parameters())
             trained = [p for p in parameters_of(optimizer) if p.requires_grad and p not in frozen]
             _reduce(trained, divisor)
         optimizer.step()

@@ -31,7 +31,7 @@ class ListedFreezing(Freezing):
 
     def set_up(self) -> None:
         super().set_up()
-        held = parameters_of(self.engine.optimizer)
+        held = parameters_of(self.context.optimizer)
         self.frozen_by_depth = [
             [p for p in held if p not in trained] for trained in map(set, self.groups)
         ]
@@ -40,7 +40,7 @@ class ListedFreezing(Freezing):
     def depth(self) -> int:
         if self.forced_depth is not None:
             return self.forced_depth
-        return self.schedule[self.engine.updates % len(self.schedule)]
+        return self.schedule[self.context.updates % len(self.schedule)]
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "forced_depth": self.forced_depth}
@@ -73,19 +73,19 @@ class FreezeOpt(OptimizerWrapper):
         schedule = _checked_schedule(train_strategy, len(groups))
         self.freezing = ListedFreezing(groups, schedule, optimizer_state)
         super().__init__(opt)
-        self.engine = Runtime(None, self, [self.freezing])
+        self.runtime = Runtime(None, self, [self.freezing])
 
     def bind(self, network: nn.Module | None, extra: Sequence[Method] = ()) -> None:
         """Freeze ahead of `network`'s forward passes from now on, and add the `extra` methods."""
-        old, state = self.engine, self.state_dict()
+        old, state = self.runtime, self.state_dict()
         old.cleanup.close()
         try:
-            self.engine = Runtime(network, self, [self.freezing, *extra])
+            self.runtime = Runtime(network, self, [self.freezing, *extra])
         except BaseException:
-            self.engine = Runtime(old.model, self, old.methods)
+            self.runtime = Runtime(old.attachment.model, self, old.methods)
             raise
         finally:
-            self.freezing = next(m for m in self.engine.methods if isinstance(m, ListedFreezing))
+            self.freezing = next(m for m in self.runtime.methods if isinstance(m, ListedFreezing))
             self.load_state_dict(state)
 
     def __reduce__(self) -> Any:

@@ -69,6 +69,6 @@ class GradientFreeze:
         try:
             wrapper.bind(network)
         except BaseException:
-            wrapper.engine.cleanup.close()
+            wrapper.runtime.cleanup.close()
             raise
         return network, wrapper

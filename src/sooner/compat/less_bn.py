@@ -52,7 +52,7 @@ class LastRegisteredHead(methods.FNHead):
         return _last_registered_linear(model)
 
     def replace(self, head: nn.Linear) -> None:
-        self.engine.operate(self.name, {head: CosineHead(head)})
+        self.context.replace_modules({head: CosineHead(head)})
 
 
 class CentralizationByName(methods.Centralization):
@@ -62,7 +62,7 @@ class CentralizationByName(methods.Centralization):
         return False
 
     def output_axes(self, trace: Trace | None) -> dict[nn.Parameter, int | None]:
-        model = self.engine.network
+        model = self.context.model
         exempt = {
             parameter
             for module in model.modules()

@@ -5,16 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sooner.config.files import ConfigSource, read_config
-from sooner.config.schema import SWITCHES, Config, validate
+from sooner.config.schema import LEVELS, SWITCHES, Config, validate
 from sooner.errors import ConfigError, ConfigTypeError, suggest, warn
-
-PRESETS: dict[str, tuple[str, ...]] = {
-    "safe": (),
-    "fast": (),
-    "O0": (),
-    "O1": ("less_bn", "grad_freeze"),
-    "O2": ("less_bn", "grad_freeze", "adasum"),
-}
+from sooner.methods import REGISTRY
 
 
 @dataclass(frozen=True)
@@ -22,10 +15,10 @@ class Resolved:
     level: str
     switches: dict[str, bool]
     # Sections whose switch is off hold their defaults here.
-    config: Config
+    config: Any
 
 
-def resolve(level: Any, source: ConfigSource, levels: Iterable[str] = PRESETS) -> Resolved:
+def resolve(level: Any, source: ConfigSource, levels: Iterable[str] = LEVELS) -> Resolved:
     levels = list(levels)
     if not isinstance(level, str):
         raise ConfigTypeError(f"level must be a string, got {level!r}. {suggest(level, levels)}")
@@ -52,13 +45,13 @@ def resolve(level: Any, source: ConfigSource, levels: Iterable[str] = PRESETS) -
     return Resolved(level, switches, validate(Config, values))
 
 
-def _switches(level: str, config: Config) -> dict[str, bool]:
+def _switches(level: str, config: Any) -> dict[str, bool]:
     mode = config.boost.mode
-    listed = config.boost.model_dump(exclude_unset=True, exclude={"mode"})
+    listed: dict[str, bool] = config.boost.model_dump(exclude_unset=True, exclude={"mode"})
     if mode in ("enable_all", "disable_all"):
         switches = dict.fromkeys(SWITCHES, mode == "enable_all")
     else:
-        switches = {name: name in PRESETS[level] for name in SWITCHES}
+        switches = {name: level in REGISTRY[name].levels for name in SWITCHES}
     if mode == "manual":
         return switches | listed
     if listed:

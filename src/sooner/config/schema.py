@@ -1,56 +1,44 @@
-"""The sections of a config, with their keys, types and defaults."""
+"""The sections of a config. Those of the methods are made from their declarations."""
 
-import numbers
-import os
+import inspect
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from sooner.errors import ConfigError, ConfigTypeError, suggest
+from sooner.methods import REGISTRY, Method
+from sooner.settings import Count, Index, Indices, Names, Positive, Section
+
+LEVELS = ("safe", "fast", "O0", "O1", "O2")
+SWITCHES = tuple(name for name, kind in REGISTRY.items() if kind.has_switch)
 
 
-def _as_int(value: Any) -> Any:
-    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
-    return int(value) if whole and not isinstance(value, bool) else value
+def _section(title: str, fields: dict[str, Any], **validators: Any) -> Any:
+    return pydantic.create_model(title, __base__=Section, __validators__=validators, **fields)
 
 
-def _as_list(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
+def section_of(kind: type[Method]) -> Any:
+    """The constructor's arguments, and `use` unless a switch does that job."""
+    if kind.section is not Section:
+        return kind.section
+    parameters = dict(inspect.signature(kind.__init__).parameters)
+    use, types = parameters.pop("use", None), get_type_hints(kind.__init__, include_extras=True)
+    fields = {} if kind.has_switch else {"use": (kind.use_type(), use.default if use else True)}
+    for name, parameter in parameters.items():
+        if name in types:
+            is_required = parameter.default is parameter.empty
+            fields[name] = (
+                (types[name] | None, None) if is_required else (types[name], parameter.default)
+            )
 
+    def together(section: Any) -> Any:
+        kind.check_section(section)
+        return section
 
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Int = Annotated[int, BeforeValidator(_as_int)]
-Count = Annotated[Int, Field(ge=1)]
-Index = Annotated[Int, Field(ge=0)]
-Indices = Annotated[list[Index], BeforeValidator(_as_list)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Part = Annotated[float, Field(gt=0, lt=1)]
-Path = Annotated[str, BeforeValidator(_as_text)]
-Auto = Literal["auto"]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        strict=True, extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True
-    )
-
-
-class BoostSection(Section):
-    mode: Literal["auto", "manual", "enable_all", "disable_all"] = "auto"
-    less_bn: bool = False
-    grad_freeze: bool = False
-    adasum: bool = False
-    grad_accumulation: bool = False
-    dim_reduce: bool = False
-    loss_scale_group: bool = False
-
-
-SWITCHES = tuple(name for name in BoostSection.model_fields if name != "mode")
+    check = pydantic.model_validator(mode="after")(together)
+    return _section(kind.section_title or f"{kind.__name__}Section", fields, together=check)
 
 
 class CommonSection(Section):
@@ -58,157 +46,28 @@ class CommonSection(Section):
     gradient_split_groups: Index | Indices | None = None
 
 
-class LessBNSection(Section):
-    fn_flag: bool = True
-    gc_flag: bool = True
-
-
-class FreezeSection(Section):
-    param_groups: Count = 10
-    freeze_type: Annotated[Int, Field(ge=0, le=1)] = 1
-    freeze_p: Share = 0.7
-    total_steps: Count = 65536
-    optimizer_state: Literal["shared", "per_depth"] = "shared"
-
-    @pydantic.model_validator(mode="after")
-    def _cycle_must_end(self) -> Self:
-        if self.freeze_type == 0 and self.freeze_p == 1:
-            raise ValueError("freeze_p = 1 makes the cycle of freeze_type 0 endless; lower it")
-        return self
-
-
-class AdaSumSection(Section):
-    device_number: Count = 8
-
-
-class AccumulationSection(Section):
-    grad_accumulation_step: Int = 1
-
-
-class DimReduceSection(Section):
-    rho: Share = 0.55
-    gamma: Share = 0.9
-    alpha: Annotated[float, Field(ge=0)] = 0.001
-    sigma: Share = 0.4
-    n_components: Count = 32
-    pca_mat_path: Path | None = None
-    weight_load_dir: Path | None = None
-    timeout: Count = 1800
-
-
-class SnapshotsSection(Section):
-    dir: Path | None = None
-    every: Count | None = None
-
-
-Scale = Annotated[float, Field(gt=0)]
-
-
-class LossScaleSection(Section):
-    groups: Count | Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = (
-        None
-    )
-    initial_scale: (
-        Scale | Annotated[list[Scale], Field(min_length=1), BeforeValidator(_as_list)]
-    ) = 2.0**14
-
-
-class CentralizationSection(Section):
-    use: bool = True
-    groups: Indices | None = None
-
-
-class SwitchSection(Section):
-    use: bool | Auto = "auto"
-
-
-class AttentionSection(Section):
-    use: Literal["auto", "default", "float32", "matmul", "flash", "efficient", "cudnn"] = "auto"
-
-
-class ConvolutionSection(Section):
-    use: Auto | Annotated[list[str], BeforeValidator(_as_list)] = "auto"
-
-
-class OptimizerSection(Section):
-    use: Literal["auto", "default", "foreach", "fused"] = "auto"
-
-
-class ElectiveSection(Section):
-    use: bool | Auto = True
-
-
-class MuonSection(ElectiveSection):
-    rate: Annotated[float, Field(gt=0)] | None = None
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
-
-
-class ResizingSection(ElectiveSection):
-    smallest: Part = 0.5
-    until: Annotated[float, Field(gt=0, le=1)] = 0.75
-
-
-class ProgressiveFreezingSection(ElectiveSection):
-    start: Part = 0.55
-    depth: Part = 0.75
-
-
-class NormTuningSection(ElectiveSection):
-    factor: Annotated[float, Field(ge=1)] = 20.0
-    depth: Annotated[float, Field(ge=0, lt=1)] = 0.6
-
-
-class ScheduleSection(ElectiveSection):
-    warm_up: Share = 0.05
-    decay: Annotated[float, Field(gt=0, le=1)] = 0.7
-
-
-class AveragingSection(Section):
-    use: bool = True
-    decay: Part | None = None
-
-
 class RecipeSection(Section):
     """Arguments of `boost`, so that one file can hold a whole recipe."""
 
     level: Literal["safe", "fast", "O0", "O1", "O2"] | None = None
-    skip: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    skip: Names = Field(default_factory=list)
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
     total_steps: Count | None = None
-    clip_norm: Scale | None = None
+    clip_norm: Positive | None = None
     pretrained: bool | None = None
 
 
-class Config(Section):
-    recipe: RecipeSection = RecipeSection()
-    boost: BoostSection = BoostSection()
-    common: CommonSection = CommonSection()
-    less_bn: LessBNSection = LessBNSection()
-    grad_freeze: FreezeSection = FreezeSection()
-    adasum: AdaSumSection = AdaSumSection()
-    grad_accumulation: AccumulationSection = AccumulationSection()
-    dim_reduce: DimReduceSection = DimReduceSection()
-    loss_scale_group: LossScaleSection = LossScaleSection()
-    snapshots: SnapshotsSection = SnapshotsSection()
-    centralization: CentralizationSection = CentralizationSection()
-    bfloat16: SwitchSection = SwitchSection()
-    channels_last: SwitchSection = SwitchSection()
-    tf32: SwitchSection = SwitchSection()
-    cudnn_autotune: SwitchSection = SwitchSection()
-    float32_convolutions: ConvolutionSection = ConvolutionSection()
-    attention: AttentionSection = AttentionSection()
-    allocator: SwitchSection = SwitchSection()
-    compile: SwitchSection = SwitchSection()
-    fused_optimizer: OptimizerSection = OptimizerSection()
-    initialisation: ElectiveSection = ElectiveSection()
-    muon: MuonSection = MuonSection()
-    resizing: ResizingSection = ResizingSection()
-    progressive_freezing: ProgressiveFreezingSection = ProgressiveFreezingSection()
-    norm_tuning: NormTuningSection = NormTuningSection()
-    short_momentum: ElectiveSection = ElectiveSection()
-    schedule: ScheduleSection = ScheduleSection()
-    averaging: AveragingSection = AveragingSection()
-
+_MODE = (Literal["auto", "manual", "enable_all", "disable_all"], "auto")
+_SECTIONS = {
+    "recipe": RecipeSection,
+    "boost": _section("BoostSection", {"mode": _MODE, **dict.fromkeys(SWITCHES, (bool, False))}),
+    "common": CommonSection,
+    **{name: section_of(kind) for name, kind in REGISTRY.items() if kind.section is not None},
+}
+# The defaults are not validated, which would build each section's validator at import.
+Config = _section(
+    "Config", {name: (kind, kind.model_construct()) for name, kind in _SECTIONS.items()}
+)
 
 Checked = TypeVar("Checked", bound=Section)
 

@@ -4,36 +4,51 @@ DDP sends every bucket to every worker after every backward pass. Here frozen gr
 an accumulation window travels once, and AdaSum's gradients stay inside their node.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from sooner._torch_private import after_backward, own_reduction_of, replace_reduction
 from sooner.distributed.buckets import Reduction, cut_into_buckets
 from sooner.distributed.collectives import Collectives
 from sooner.errors import ConfigError
-from sooner.graph.nested import tensors_in
+from sooner.graph.pytree import tensors_in
 from sooner.optim.optimizers import parameters_of
 
-if TYPE_CHECKING:
-    from sooner.runtime.core import Runtime
+
+class Demands(Protocol):
+    """What the run's methods need of the averaging."""
+
+    @property
+    def saves_traffic(self) -> bool: ...
+
+    @property
+    def calls_per_update(self) -> int: ...
+
+    @property
+    def node_size(self) -> int | None: ...
+
+    @property
+    def hidden_parameters(self) -> Collection[Tensor]:
+        """Trained parameters whose `requires_grad` is cleared for the present pass."""
+
+    def frozen_parameters(self) -> Sequence[Tensor]: ...
 
 
-class Exchange:
-    def __init__(self, engine: Runtime, bucket_starts: int | Sequence[int] | None) -> None:
-        self._engine = engine
+class GradientReducer:
+    def __init__(
+        self, optimizer: Optimizer, demands: Demands, bucket_starts: int | Sequence[int] | None
+    ) -> None:
+        self._optimizer, self._demands = optimizer, demands
         starts = [bucket_starts] if isinstance(bucket_starts, int) else bucket_starts
         self.bucket_starts = None if starts is None else sorted(set(starts))
-        # Set by AdaSum: how many consecutive workers average their gradients.
-        self.node_size: int | None = None
         # Why DDP goes on averaging for itself although a method would send less.
         self.obstacle: str | None = None
         # One that only a framework knows of.
@@ -44,9 +59,9 @@ class Exchange:
         self._may_scale_loss, self._has_stepped = True, False
         self._reset_backward()
 
-    def set_up(self) -> None:
-        self._engine.cleanup.enter_context(self._connected)
-        count = len(parameters_of(self._engine.optimizer))
+    def set_up(self, cleanup: ExitStack) -> None:
+        cleanup.enter_context(self._connected)
+        count = len(parameters_of(self._optimizer))
         if self.bucket_starts and self.bucket_starts[-1] >= count:
             raise ConfigError(
                 f"gradient_split_groups holds {self.bucket_starts[-1]}, but the optimizer has "
@@ -61,12 +76,12 @@ class Exchange:
         ]
         self._hooked: set[Tensor] = set()
         self._lasting_obstacle = self._find_lasting_obstacle(ddp)
-        size = self.node_size or collectives.size
+        size = self._demands.node_size or collectives.size
         self._averagers = collectives.node(size) if size > 1 else None
         self._connected.callback(setattr, self, "_ddp", None)
 
     def _find_lasting_obstacle(self, ddp: DistributedDataParallel) -> str | None:
-        held = set(parameters_of(self._engine.optimizer))
+        held = set(parameters_of(self._optimizer))
         if any(p.requires_grad and p not in held for p in self._parameters):
             return "it also trains parameters that the boosted optimizer does not hold"
         tables = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
@@ -74,14 +89,14 @@ class Exchange:
 
     def take_charge(self) -> bool:
         """Whether the gradients of the present pass under DDP are averaged here."""
-        ddp, engine = self._ddp, self._engine
+        ddp = self._ddp
         if ddp is None:
             return False
         is_wanted = self._is_in_charge or self.bucket_starts is not None
-        if not is_wanted and not any(m.applied and m.saves_traffic for m in engine.methods):
+        if not is_wanted and not self._demands.saves_traffic:
             return False
         self.obstacle = self.known_obstacle or self._lasting_obstacle or own_reduction_of(ddp)
-        if self.obstacle and self.node_size:
+        if self.obstacle and self._demands.node_size:
             raise ConfigError(
                 f"AdaSum must average gradients in DDP's place, and cannot, since {self.obstacle}. "
                 'Change that, or pass skip=["adasum"].'
@@ -97,12 +112,12 @@ class Exchange:
 
     @property
     def _waits_for_window(self) -> bool:
-        return self._engine.calls_per_update > 1
+        return self._demands.calls_per_update > 1
 
     @property
     def leaves_gradients_unequal(self) -> bool:
         """Whether the workers hold different gradients when `optimizer.step()` begins."""
-        return self.is_in_charge and (self._waits_for_window or self.node_size is not None)
+        return self.is_in_charge and (self._waits_for_window or self._demands.node_size is not None)
 
     def _after_forward(self, output: Any) -> bool:
         """Called where DDP would get ready for the backward pass. False leaves that to it."""
@@ -161,8 +176,8 @@ class Exchange:
     def _new_reduction(self) -> Reduction | None:
         if self._averagers is None or self._ddp is None:
             return None
-        frozen = set(self._engine.frozen_parameters())
-        trained = self._engine.passes.frozen.cleared
+        frozen = set(self._demands.frozen_parameters())
+        trained = set(self._demands.hidden_parameters)
         members = [p for p in self._parameters if p.requires_grad or p in trained]
         starts = [len(members) // 2] if self.bucket_starts is None else self.bucket_starts
         opening = {members[index] for index in starts if index < len(members)}

@@ -41,10 +41,10 @@ class Connection:
         self.collectives = collectives
         if runtime is not None and collectives is not None:
             # On a sharded model, `boost` has met the others already.
-            if runtime.workers.collectives is None:
-                runtime.workers.join(collectives)
-            runtime.workers.collectives = collectives
-        node_size = (runtime and runtime.exchange.node_size) or cluster.size
+            if runtime.ranks.collectives is None:
+                runtime.join(collectives)
+            runtime.ranks.collectives = collectives
+        node_size = (runtime and runtime.lineup.node_size) or cluster.size
         part = shard_index(self._model) if self._sharded else cluster.rank // node_size
         parts, signatures = zip(*gathered(collectives, (part, signature)), strict=True)
         if len(set(signatures)) > 1:
@@ -63,7 +63,7 @@ class Connection:
         """Lets go of every group: its sockets close, and so end the waits of its other members."""
         self.collectives, self.averagers, self.is_open = None, None, False
         if self._runtime is not None:
-            self._runtime.workers.collectives = None
+            self._runtime.ranks.collectives = None
         if self._sharded and self._has_groups:
             release_fsdp_groups(self._sharded)
             self._has_groups = False
@@ -71,5 +71,4 @@ class Connection:
     def restart_methods(self) -> None:
         """A rank that has just loaded a state prepares again, with collectives. So all must."""
         if (runtime := self._runtime) is not None:
-            runtime.budget.restart(runtime.updates, runtime.budget.seconds)
-            runtime.passes.restart(trains_in_eval=runtime.passes.trains_in_eval)
+            runtime.restart()

@@ -104,8 +104,8 @@ class Replica:
             slots.update({key: as_shard_of(held[index], value) for key, value in slots.items()})
         if (runtime := runtime_of(self.optimizer)) is not None:
             # What this rank has decided and the state has not, it must decide again with all.
-            runtime.passes.decide_anew()
-            runtime.origin.verdict = None
+            runtime.restart()
+            runtime.attachment.pretrained = None
         self.optimizer.load_state_dict(state["optimizer"])
         if self.model is None:
             torch._foreach_copy_(held, [weights[i].to(p.device) for i, p in enumerate(held)])

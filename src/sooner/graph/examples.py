@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sooner.errors import ConfigError, ConfigTypeError, summarize
-from sooner.graph.nested import map_tensors
+from sooner.graph.pytree import map_tensors
 from sooner.graph.sandbox import Inputs, device_of
 from sooner.graph.trace import Trace, trace_forward
 

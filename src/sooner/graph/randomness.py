@@ -54,6 +54,10 @@ class Generators:
                 states.append(_plain(generator.get_state(legacy=False)))
         return states
 
+    def torch_states(self) -> list[torch.Tensor]:
+        """Those of torch's global generators alone."""
+        return [generator.get_state() for generator in self._global]
+
     def restore(self, states: Sequence[Any]) -> None:
         for generator, state in zip(self._all, states, strict=True):
             if isinstance(generator, np.random.Generator):

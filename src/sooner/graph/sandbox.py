@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-import gc
+import functools
 import inspect
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -11,9 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sooner._torch_private import hooks_without_fsdp
-from sooner.graph.nested import leaves, map_tensors
+from sooner._torch_private import hooks_without_fsdp, local_batch_norm
+from sooner.graph.pytree import leaves, map_tensors, tensors_in
 from sooner.graph.randomness import seeded
+from sooner.graph.snapshot import Attributes
 from sooner.shards import can_gather, is_shard, whole
 
 Result = TypeVar("Result")
@@ -25,6 +27,10 @@ class Inputs:
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
 
     def copy(self) -> "Inputs":
         """Inputs that a forward pass may overwrite and a backward pass stops at."""
@@ -53,7 +59,6 @@ def run_sandboxed(
     model: nn.Module,
     action: Callable[[], Result],
     *,
-    seed: int = 0,
     weights: Callable[[str, Tensor], Tensor] = lambda name, weight: weight,
 ) -> Result:
     """Call `action` while `model` holds stand-ins for its parameters and copies of its buffers.
@@ -72,9 +77,9 @@ def run_sandboxed(
         vars(stand_ins[name]).update(vars(parameter))
     stand_ins.update((name, buffer.detach().clone()) for name, buffer in model.named_buffers())
     with (
-        _without_garbage_collection(),
+        contextlib.redirect_stdout(io.StringIO()),
         _restored_modules(model),
-        seeded(model, seed),
+        seeded(model, 0),
         _without_autocast_cache(model),
     ):
         for module in model.modules() if is_sharded else ():
@@ -102,38 +107,25 @@ class _Holder(nn.Module):
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A full collection would distort a timing, and large models would set off many."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def _restored_modules(model: nn.Module) -> Iterator[None]:
     """Undo what a pass does to plain attributes: counters, caches, modes, logged values."""
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    values = [value for _, saved in attributes for value in saved.values()]
-    containers = [(value, value.copy()) for value in values if type(value) in (list, dict)]
+    attributes = Attributes(model)
     # A model can reach its real parameters through references that no stand-in replaces.
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     for parameter, _ in gradients:
         parameter.grad = None
-    # Tensors kept as plain attributes, such as a carried state or a generated weight.
-    for live, saved in attributes:
-        live.update((k, _detached(v).clone()) for k, v in saved.items() if isinstance(v, Tensor))
+    for module in model.modules():
+        own = vars(module)
+        # Tensors kept as plain attributes, such as a carried state or a generated weight.
+        own.update({k: _detached(v).clone() for k, v in own.items() if isinstance(v, Tensor)})
+        if isinstance(module, nn.SyncBatchNorm):  # a rank must be able to run the model alone
+            own["forward"] = functools.partial(local_batch_norm, module)
     try:
         yield
     finally:
         for parameter, gradient in gradients:
             parameter.grad = gradient
-        for live, saved in containers + attributes:
-            live.clear()
-            (live.extend if isinstance(live, list) else live.update)(saved)
+        attributes.restore()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ that are used without their module being called, such as `MultiheadAttention.out
 import contextlib
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from sooner._torch_private import in_autocast_block
 from sooner._versions import open_multi_head_attention
-from sooner.graph.nested import tensors_in
+from sooner.graph.pytree import tensors_in
 from sooner.graph.sandbox import Inputs, run_sandboxed
 
 
@@ -32,6 +35,8 @@ class Op:
     needs_gradient: bool = False
     parameter: nn.Parameter | None = None
     from_input: bool = False  # False for weights, and for values computed from weights alone
+    from_weights: bool = False  # True for parameters, and for whatever one has gone into
+    in_autocast_block: bool = False  # also one with `enabled=False`
     users: list["Op"] = field(default_factory=list, repr=False)
 
     @property
@@ -52,6 +57,20 @@ class Trace:
     reentrant: set[nn.Parameter] = field(default_factory=set)
     # Whether every use of a parameter was under autocast, as when `forward` is wrapped in it.
     is_autocast: bool | None = None
+    # Whether the backward pass runs Python code of the model's own, which a change could break.
+    has_custom_backward: bool = False
+
+    def __or__(self, other: "Trace") -> "Trace":
+        """Both passes, one after the other."""
+        return Trace(
+            self.ops + other.ops,
+            list(dict.fromkeys(self.timeline + other.timeline)),
+            self.overwritten | other.overwritten,
+            self.stochastic | other.stochastic,
+            self.reentrant | other.reentrant,
+            self.is_autocast or other.is_autocast,
+            self.has_custom_backward or other.has_custom_backward,
+        )
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -63,9 +82,14 @@ class Trace:
 
 
 def trace_forward(
-    model: nn.Module, forward: Callable[..., Any], inputs: Inputs, *, evaluating: bool = False
+    model: nn.Module,
+    forward: Callable[..., Any],
+    inputs: Inputs,
+    *,
+    evaluating: bool = False,
+    owner: nn.Module | None = None,
 ) -> Trace:
-    """Trace `forward`, the model's forward method, in a sandbox."""
+    """Trace `forward` in a sandbox. It is a method of the model, or of its submodule `owner`."""
     real = dict(model.named_parameters())
 
     def record() -> Trace:
@@ -73,10 +97,12 @@ def trace_forward(
             for module in model.modules():
                 module.training = False
         copied = inputs.copy()
-        recorder = _Recorder(model, real, copied)
+        recorder = _Recorder(model, model if owner is None else owner, real, copied)
         with recorder.watching():
             output = forward(*copied.args, **copied.kwargs)
-        if not _has_checkpoint_node(output):
+        nodes = list(nodes_behind(tensors_in(output)))
+        recorder.trace.has_custom_backward = any(isinstance(n, BackwardCFunction) for n in nodes)
+        if not any("checkpoint" in node.name().lower() for node in nodes):
             recorder.trace.reentrant.clear()
         return recorder.trace
 
@@ -84,19 +110,22 @@ def trace_forward(
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, real: dict[str, nn.Parameter], inputs: Inputs) -> None:
+    def __init__(
+        self, model: nn.Module, owner: nn.Module, real: dict[str, nn.Parameter], inputs: Inputs
+    ) -> None:
         super().__init__()
         self.trace = Trace()
         self._model = model
-        self._running = [model]
+        self._running = [owner]
         self._seen: set[Any] = set()
         self._producers: dict[int, tuple[weakref.ref[Tensor], Op]] = {}
         self._names_by_memory: dict[int, list[tuple[str, Tensor]]] = {}
         self._undo = contextlib.ExitStack()
         for name, stand_in in model.named_parameters():
-            self._note(stand_in, Op("parameter", model, [], stand_in.shape, parameter=real[name]))
+            op = Op("parameter", model, [], stand_in.shape, parameter=real[name], from_weights=True)
+            self._note(stand_in, op)
             self._names_by_memory.setdefault(memory_of(stand_in), []).append((name, stand_in.data))
-        for tensor in tensors_in((inputs.args, inputs.kwargs)):
+        for tensor in inputs.tensors:
             source = Op("input", model, [], tensor.shape, tensor.requires_grad, from_input=True)
             self._note(tensor, source)
 
@@ -161,6 +190,8 @@ class _Recorder(TorchFunctionMode):
         shape = () if first.is_nested else tuple(first.shape)
         op = Op(name, self._running[-1], sources, shape, first.requires_grad)
         op.from_input = any(source.from_input for source in sources)
+        op.from_weights = any(source.from_weights for source in sources)
+        op.in_autocast_block = in_autocast_block()
         self.trace.ops.append(op)
         for source in sources:
             source.users.append(op)
@@ -211,14 +242,13 @@ def _random_state(operands: list[Tensor]) -> list[Tensor]:
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
 
-def _has_checkpoint_node(output: Any) -> bool:
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
+def nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:
+    """The nodes of the autograd graph that leads to `tensors`, the nearest first."""
+    pending: deque[Any] = deque(tensor.grad_fn for tensor in tensors)
     visited = set()
     while pending:
-        node = pending.pop()
+        node = pending.popleft()
         if node is not None and node not in visited:
-            if "checkpoint" in node.name().lower():
-                return True
             visited.add(node)
+            yield node
             pending.extend(parent for parent, _ in node.next_functions)
-    return False

@@ -1,61 +1,47 @@
-"""One class for each method. Pass instances to `sooner.boost(methods=...)`."""
+"""One class for each method. Pass instances to `sooner.boost(methods=...)`.
 
-from sooner.methods.fewer_steps.averaging import Averaging
-from sooner.methods.fewer_steps.initialisation import Initialisation
-from sooner.methods.fewer_steps.muon import Muon
-from sooner.methods.fewer_steps.norm_tuning import NormTuning
-from sooner.methods.fewer_steps.progressive_freezing import ProgressiveFreezing
-from sooner.methods.fewer_steps.resizing import Resizing
-from sooner.methods.fewer_steps.schedule import Schedule
-from sooner.methods.fewer_steps.short_momentum import ShortMomentum
-from sooner.methods.mindspore.accumulation import Accumulation
-from sooner.methods.mindspore.adasum.method import AdaSum
-from sooner.methods.mindspore.centralization import Centralization
-from sooner.methods.mindspore.clipping import ClipNorm
-from sooner.methods.mindspore.dim_reduce.method import DimReduce
-from sooner.methods.mindspore.dim_reduce.snapshots import Snapshots
-from sooner.methods.mindspore.fn_head import FNHead
-from sooner.methods.mindspore.freezing import GradientFreezing
-from sooner.methods.mindspore.less_bn import LessBN
-from sooner.methods.mindspore.loss_scale_groups import LossScaleGroups
-from sooner.methods.same_maths.allocator import Allocator
-from sooner.methods.same_maths.attention import Attention
-from sooner.methods.same_maths.bfloat16 import Bfloat16
-from sooner.methods.same_maths.channels_last import ChannelsLast
-from sooner.methods.same_maths.compilation import Compile
-from sooner.methods.same_maths.cudnn_autotune import CudnnAutotune
-from sooner.methods.same_maths.float32_convolutions import Float32Convolutions
-from sooner.methods.same_maths.fused_optimizer import FusedOptimizer
-from sooner.methods.same_maths.tf32 import TF32
-from sooner.runtime.method import Method
+A line here registers a method. Within a stage, methods act in the order of these lines.
+"""
 
-__all__ = [
-    "TF32",
-    "Accumulation",
-    "AdaSum",
-    "Allocator",
-    "Attention",
-    "Averaging",
-    "Bfloat16",
-    "Centralization",
-    "ChannelsLast",
-    "ClipNorm",
-    "Compile",
-    "CudnnAutotune",
-    "DimReduce",
-    "FNHead",
-    "Float32Convolutions",
-    "FusedOptimizer",
-    "GradientFreezing",
-    "Initialisation",
-    "LessBN",
-    "LossScaleGroups",
-    "Method",
-    "Muon",
-    "NormTuning",
-    "ProgressiveFreezing",
-    "Resizing",
-    "Schedule",
-    "ShortMomentum",
-    "Snapshots",
-]
+# isort: off
+from sooner.runtime.method import Method as Method
+
+from sooner.methods.same_maths.bfloat16 import Bfloat16 as Bfloat16
+from sooner.methods.same_maths.attention import Attention as Attention
+from sooner.methods.same_maths.channels_last import ChannelsLast as ChannelsLast
+from sooner.methods.same_maths.float32_convolutions import (
+    Float32Convolutions as Float32Convolutions,
+)
+from sooner.methods.same_maths.tf32 import TF32 as TF32
+from sooner.methods.same_maths.cudnn_autotune import CudnnAutotune as CudnnAutotune
+from sooner.methods.same_maths.allocator import Allocator as Allocator
+from sooner.methods.same_maths.fused_optimizer import FusedOptimizer as FusedOptimizer
+from sooner.methods.same_maths.compilation import Compile as Compile
+
+from sooner.methods.mindspore.less_bn import LessBN as LessBN
+from sooner.methods.mindspore.fn_head import FNHead as FNHead
+from sooner.methods.mindspore.centralization import Centralization as Centralization
+from sooner.methods.mindspore.freezing import GradientFreezing as GradientFreezing
+from sooner.methods.mindspore.adasum.method import AdaSum as AdaSum
+from sooner.methods.mindspore.accumulation import Accumulation as Accumulation
+from sooner.methods.mindspore.dim_reduce.method import DimReduce as DimReduce
+from sooner.methods.mindspore.dim_reduce.snapshots import Snapshots as Snapshots
+from sooner.methods.mindspore.loss_scale_groups import LossScaleGroups as LossScaleGroups
+from sooner.methods.mindspore.clipping import ClipNorm as ClipNorm
+
+from sooner.methods.fewer_steps.initialisation import Initialisation as Initialisation
+from sooner.methods.fewer_steps.muon import Muon as Muon
+from sooner.methods.fewer_steps.resizing import Resizing as Resizing
+from sooner.methods.fewer_steps.progressive_freezing import (
+    ProgressiveFreezing as ProgressiveFreezing,
+)
+from sooner.methods.fewer_steps.norm_tuning import NormTuning as NormTuning
+from sooner.methods.fewer_steps.short_momentum import ShortMomentum as ShortMomentum
+from sooner.methods.fewer_steps.schedule import Schedule as Schedule
+from sooner.methods.fewer_steps.averaging import Averaging as Averaging
+
+_CLASSES = [item for item in list(globals().values()) if isinstance(item, type)]
+__all__ = sorted(kind.__name__ for kind in _CLASSES)
+REGISTRY: dict[str, type[Method]] = {
+    kind.name: kind for kind in _CLASSES if issubclass(kind, Method) and kind is not Method
+}

@@ -16,11 +16,11 @@ _PLACEHOLDER_RATE = 0.1
 _SAVED = ("built_with", "highest", "climbing", "seen", "climb")
 
 
-def rate_of(group: Group) -> float:
+def learning_rate_of(group: Group) -> float:
     return float(group["lr"])
 
 
-class PeakRate:
+class PeakLearningRate:
     """The top of a schedule that is seen one update at a time, and may be set by hand.
 
     While the rate still climbs, the peak is taken to be what the optimizer or its scheduler was
@@ -29,7 +29,7 @@ class PeakRate:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._built_with = max(map(rate_of, optimizer.param_groups))
+        self._built_with = max(map(learning_rate_of, optimizer.param_groups))
         self._highest, self._climbing = 0.0, True
         # The updates seen, and how many it took to reach the highest rate.
         self._seen = self._climb = 0
@@ -37,7 +37,7 @@ class PeakRate:
     def follow(self) -> float:
         """Take note of the present rates, and return the peak."""
         groups = self._optimizer.param_groups
-        rate = max(map(rate_of, groups))
+        rate = max(map(learning_rate_of, groups))
         self._seen += 1
         if rate > self._highest or not self._highest:
             self._highest, self._climb = rate, self._seen

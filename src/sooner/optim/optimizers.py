@@ -1,4 +1,4 @@
-"""What the engine and the methods need to know about optimizers."""
+"""What the runtime and the methods need to know about optimizers."""
 
 import inspect
 import weakref

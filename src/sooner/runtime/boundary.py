@@ -1,13 +1,13 @@
-"""Keeps the engine's events out of a user's `torch.compile`, and the model's forward in it."""
+"""Keeps the runtime's events out of a user's `torch.compile`, and the model's forward in it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from sooner._versions import is_exporting
+from sooner.runtime.events import Call
 from sooner.runtime.interception import Around
-from sooner.runtime.method import Call
 
 _WHY_NOT_COMPILED = (
     "sooner freezes layers and picks precision around each forward pass, which cannot be part of "
@@ -15,36 +15,64 @@ _WHY_NOT_COMPILED = (
 )
 
 
+class Pass(Protocol):
+    call: Call
+
+    def retry(self, error: Exception) -> bool:
+        """Whether `call` has been made ready for another attempt."""
+
+    def finish(self) -> Any: ...
+
+
+# Gets the arguments, and whether the caller is compiled. None leaves the pass as it is.
+Begin = Callable[[tuple[Any, ...], dict[str, Any], bool], Pass | None]
+
+
 def _invoke(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The frame at which compilation takes over again."""
     return function(*args, **kwargs)
 
 
-def _close(call: Call) -> None:
-    call.scope.close()
+def _retry(running: Pass, error: Exception) -> bool:
+    return running.retry(error)
 
 
-def eager_events(begin: Callable[[Call], bool], finish: Callable[[Call], Any]) -> Around:
-    """A forward wrapper that calls `begin`, the model and, if `begin` asks for it, `finish`."""
-    new_call, eager_begin, eager_finish, close = (
+def _finish(running: Pass) -> Any:
+    return running.finish()
+
+
+def _close(running: Pass) -> None:
+    running.call.scope.close()
+
+
+def eager_events(begin: Begin) -> Around:
+    """A wrapper that runs the pass that `begin` sets up."""
+    eager_begin, retry, finish, close = (
         torch.compiler.disable(function, reason=_WHY_NOT_COMPILED)
-        for function in (lambda *fields: Call(*fields), begin, finish, _close)
+        for function in (lambda *fields: begin(*fields), _retry, _finish, _close)
     )
 
-    def watch(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = new_call(forward, args, kwargs)
+    def watch(forward: Callable[..., Any], args: Any, kwargs: Any, is_compiled: bool) -> Any:
+        if (running := eager_begin(args, kwargs, is_compiled)) is None:
+            return _invoke(forward, args, kwargs)
         try:
-            is_training = eager_begin(call)
-            call.output = _invoke(call.function, call.args, call.kwargs)
-            return eager_finish(call) if is_training else call.output
+            while True:
+                call = running.call
+                try:
+                    call.output = _invoke(call.function, call.args, call.kwargs)
+                except Exception as error:
+                    if not retry(running, error):
+                        raise
+                else:
+                    return finish(running)
         finally:
-            close(call)
+            close(running)
 
     eager_watch = torch.compiler.disable(watch, recursive=False, reason=_WHY_NOT_COMPILED)
 
     def around(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_exporting():
             return forward(*args, **kwargs)
-        return eager_watch(forward, args, kwargs)
+        return eager_watch(forward, args, kwargs, torch.compiler.is_compiling())
 
     return around

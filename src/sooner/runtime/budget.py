@@ -1,31 +1,33 @@
 """How far a run has come, in updates or in seconds."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
 from sooner.errors import ConfigError, warn
 
-# Workers agree on the time at this many points of a run, since each agreement makes them wait.
+# Rank 0's clock is broadcast at this many points of a run, since each makes the ranks wait.
 _CLOCK_READINGS = 400
 
 
+@dataclass(frozen=True)
 class Budget:
-    """`progress` changes only at an update, and is the same on every worker."""
+    """It changes only at an update, and is the same on every rank."""
 
-    def __init__(self, total_steps: int | None, total_seconds: float | None) -> None:
-        self.total_steps, self.total_seconds = total_steps, total_seconds
-        self._warned = False
-        self.restart(updates=0, seconds=0.0)
+    total_steps: int | None
+    total_seconds: float | None
+    updates: int = 0
+    seconds: float = 0.0
+    # The update and the second from which the pace is measured.
+    paced_from: tuple[int, float] | None = None
 
-    def restart(self, updates: int, seconds: float) -> None:
-        self.updates, self.seconds = updates, seconds
-        self._origin = perf_counter() - seconds
-        self._next_reading = updates + 1
-        self._first_update: tuple[int, float] | None = None
+    @property
+    def is_open_ended(self) -> bool:
+        return self.total_steps is None and self.total_seconds is None
 
     def require(self, name: str) -> None:
-        if self.total_steps is None and self.total_seconds is None:
+        if self.is_open_ended:
             raise ConfigError(
                 f"{name} must know how long the run is. Pass boost total_steps, the number of "
                 "updates that the loop will make, or total_seconds."
@@ -40,31 +42,44 @@ class Budget:
     @property
     def expected_updates(self) -> float | None:
         """The run's length. With a budget in seconds, it is projected from the pace so far."""
-        if self.total_seconds is None or self._first_update is None:
+        if self.total_seconds is None or self.paced_from is None:
             return self.total_steps
-        updates, seconds = self._first_update
+        updates, seconds = self.paced_from
         if self.seconds <= seconds:
             return self.total_steps
         pace = (self.updates - updates) / (self.seconds - seconds)
         projected = self.updates + pace * max(0, self.total_seconds - self.seconds)
         return min(projected, self.total_steps or projected)
 
-    def count_update(self, agree: Callable[[Any], Any], is_followed: bool) -> None:
-        if self.progress >= 1 and is_followed and not self._warned:
+
+class BudgetKeeper:
+    def __init__(self, total_steps: int | None, total_seconds: float | None) -> None:
+        self.budget, self._warned = Budget(total_steps, total_seconds), False
+        self.restart(updates=0, seconds=0.0)
+
+    def restart(self, updates: int, seconds: float) -> None:
+        self.budget = replace(self.budget, updates=updates, seconds=seconds, paced_from=None)
+        self._origin = perf_counter() - seconds
+        self._next_reading = updates + 1
+
+    def count_update(self, broadcast: Callable[[Any], Any], is_followed: bool) -> None:
+        old = self.budget
+        if is_followed and old.progress >= 1 and not self._warned:
             self._warned = True
-            by_steps = self.total_steps is not None and self.updates >= self.total_steps
+            by_steps = old.total_steps is not None and old.updates >= old.total_steps
             warn(
                 f"the loop runs past {'total_steps' if by_steps else 'total_seconds'}. Training "
                 "goes on at full size and with no layer frozen, but it was fitted to end here. "
                 "Pass boost the run's real length."
             )
-        self.updates += 1
-        if self.total_seconds is not None and self.updates >= self._next_reading:
-            self.seconds = agree(perf_counter() - self._origin)
-            # The first update includes the probe, so the pace is measured from its end.
-            self._first_update = self._first_update or (self.updates, self.seconds)
-            self._next_reading = self.updates + max(1, int(self._updates_between_readings()))
-
-    def _updates_between_readings(self) -> float:
+        updates = old.updates + 1
+        if old.total_seconds is None or updates < self._next_reading:
+            self.budget = replace(old, updates=updates)
+            return
+        seconds = broadcast(perf_counter() - self._origin)
+        # The first update is slow, so the pace is measured from its end.
+        paced_from = old.paced_from or (updates, seconds)
+        self.budget = replace(old, updates=updates, seconds=seconds, paced_from=paced_from)
         # Bounded by the updates so far, in case the first ones were unusually quick.
-        return min((self.expected_updates or 0) / _CLOCK_READINGS, self.updates)
+        between = min((self.budget.expected_updates or 0) / _CLOCK_READINGS, updates)
+        self._next_reading = updates + max(1, int(between))

@@ -1,8 +1,7 @@
-"""Binds an ordered list of methods to one model and one optimizer."""
+"""Attaches an ordered list of methods to one model and its optimizers."""
 
-import copy
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,23 +9,27 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sooner._torch_private import compiled_module
-from sooner.distributed.collectives import is_distributed
-from sooner.distributed.reducer import Exchange
-from sooner.errors import ConfigError
+from sooner._torch_private import active_ddp
+from sooner.distributed.collectives import Collectives, is_distributed
+from sooner.distributed.ranks import Ranks, collectives_of, require_same
+from sooner.distributed.reducer import GradientReducer
+from sooner.errors import ConfigError, warn
 from sooner.graph.examples import readings_of, trace_example
 from sooner.optim.accelerate import renew_step, unprepared
-from sooner.optim.optimizers import OptimizerWrapper, parameters_of, require_optimizer
-from sooner.runtime.budget import Budget
-from sooner.runtime.method import Method
-from sooner.runtime.origin import Origin
+from sooner.optim.optimizers import OptimizerWrapper, require_optimizer
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.budget import Budget, BudgetKeeper
+from sooner.runtime.context import Context
+from sooner.runtime.events import EntryPoint
+from sooner.runtime.late_optimizers import LateOptimizers
+from sooner.runtime.lineup import Lineup, Supervise
+from sooner.runtime.method import Method, Stage
 from sooner.runtime.passes import ForwardPasses
-from sooner.runtime.sharding import unfit_for_shards
 from sooner.runtime.state import StateCarrier
 from sooner.runtime.steps import Steps
-from sooner.runtime.support import refuse_unsupported
-from sooner.runtime.surgery import replace_modules
-from sooner.runtime.workers import Workers
+from sooner.runtime.support import unwrapped
+from sooner.runtime.updates import Updates
+from sooner.runtime.wrappings import Kind, Owner, Wrappings
 from sooner.shards import sharded_modules
 
 _boosted: "weakref.WeakKeyDictionary[nn.Module | Optimizer, weakref.ref[Runtime]]" = (
@@ -34,22 +37,26 @@ _boosted: "weakref.WeakKeyDictionary[nn.Module | Optimizer, weakref.ref[Runtime]
 )
 
 
-def runtime_of(optimizer: Optimizer) -> "Runtime | None":
-    """The engine of this optimizer, or of one that it wraps."""
-    if optimizer in _boosted:
-        return _boosted[optimizer]()
-    return runtime_of(optimizer.optimizer) if isinstance(optimizer, OptimizerWrapper) else None
+def runtime_of(target: nn.Module | Optimizer) -> "Runtime | None":
+    """The runtime of this model or optimizer, or of an optimizer that it wraps."""
+    if target in _boosted:
+        return _boosted[target]()
+    return runtime_of(target.optimizer) if isinstance(target, OptimizerWrapper) else None
 
 
 class Runtime:
-    """`model` may be None for methods that need nothing but the optimizer."""
+    """It replaces an earlier one that trains the same weights of the same model.
+
+    `model` may be None for methods that need nothing but the optimizer.
+    """
 
     def __init__(
         self,
         model: nn.Module | None,
-        optimizer: Optimizer,
+        optimizers: Optimizer | Sequence[Optimizer],
         methods: Iterable[Method],
         *,
+        supervise: Supervise | None = None,
         total_steps: int | None = None,
         total_seconds: float | None = None,
         pretrained: bool | None = None,
@@ -57,130 +64,184 @@ class Runtime:
         seed: int = 0,
         bucket_starts: int | Sequence[int] | None = None,
     ) -> None:
-        require_optimizer(optimizer)
-        self._given_optimizer, optimizer = optimizer, unprepared(optimizer)
-        self.workers, self.exchange = Workers(self), Exchange(self, bucket_starts)
-        self.compiled_by_user = False
-        self.model = None if model is None else self._unwrap(model)
-        self.optimizer = optimizer
-        self.is_sharded = self.model is not None and bool(sharded_modules(self.model))
-        for module in sharded_modules(self.network) if self.is_sharded else ():
+        given = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+        for optimizer in given or [optimizers]:
+            require_optimizer(optimizer)
+        self.ranks, is_compiled = Ranks(), False
+        if model is not None:
+            model, self.ranks.attached, is_compiled = unwrapped(model)
+        sharded = [] if model is None else sharded_modules(model)
+        for module in sharded:
             module.reshard()
-        self._check_pair()
-        if example is not None and self.model is not None:
-            readings_of(example, self.model)
-        self.example, self.seed = example, seed
-        self.budget, self.origin = Budget(total_steps, total_seconds), Origin(self, pretrained)
-        self.updated = False
-        self.calls_per_update = 1
-        # An object that served an earlier run stays with that run.
-        fresh = (copy.copy(m) if hasattr(m, "engine") else m for m in methods)
-        ordered = sorted(fresh, key=lambda method: method.stage)
-        # Methods that take no part, with the reasons.
-        self.left_out = unfit_for_shards(ordered) if self.is_sharded else {}
-        self.methods = [method for method in ordered if method.name not in self.left_out]
-        self._freezers = [method for method in self.methods if method.freezes]
-        self.passes = ForwardPasses(self)
-        # `cleanup` runs on `remove()`. `rollback`, for surgery, runs only if set-up fails.
-        self.cleanup = ExitStack()
-        with ExitStack() as self.rollback:
+        self.attachment = attachment = Attachment(
+            model,
+            list(dict.fromkeys(map(unprepared, given))),
+            BudgetKeeper(total_steps, total_seconds),
+            self.ranks,
+            Wrappings(model),
+            seed=seed,
+            example=example,
+            is_sharded=bool(sharded),
+            is_compiled_by_user=is_compiled,
+            pretrained=None if pretrained is None else (pretrained, "as you said"),
+        )
+        earlier = _earlier_runtime(attachment)
+        if example is not None and model is not None:
+            readings_of(example, model)
+        self.lineup = Lineup(
+            methods, supervise, is_sharded=bool(sharded), optimizers=len(attachment.optimizers)
+        )
+        self.methods, self.cleanup, self.is_removed = self.lineup.methods, attachment.cleanup, False
+        self.reducer = GradientReducer(attachment.optimizers[0], self.lineup, bucket_starts)
+        self.passes = ForwardPasses(attachment, self.lineup, self.reducer, self._notice_wrapper)
+        self._updates = Updates(attachment, self.lineup, self.passes)
+        self._steps: list[Steps] = []
+        self._attach(given, earlier)
+        attachment.example = None
+
+    def _attach(self, given: Sequence[Any], earlier: "Runtime | None") -> None:
+        attachment = self.attachment
+        with attachment.rollback, ExitStack() as pause:
+            if earlier is not None:  # it stays whole until nothing can fail any more
+                earlier.attachment.wrappings.enter(pause, Kind.PLAIN)
             try:
-                self._set_up()
+                self._set_up(given)
             except BaseException:
                 self.cleanup.close()
                 raise
-            self.rollback.pop_all()
-        self.example = None
-
-    def _unwrap(self, model: nn.Module) -> nn.Module:
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"Expected a torch.nn.Module, got {type(model).__name__}. "
-                "The order is boost(model, optimizer)."
-            )
-        if isinstance(model, DistributedDataParallel):
-            self.workers.attached = model
-            return self._unwrap(model.module)
-        if (inner := compiled_module(model)) is not None:
-            self.compiled_by_user = True
-            return self._unwrap(inner)
-        refuse_unsupported(model)
-        return model
-
-    def _check_pair(self) -> None:
-        for kind, target in (("optimizer", self.optimizer), ("model", self.model)):
-            if target is not None and target in _boosted:
-                raise ConfigError(
-                    f"This {kind} is already boosted. Call remove() on the earlier run first."
-                )
-        if self.model is not None and not self.optimized_parameters():
-            raise ConfigError(
-                f"The optimizer holds no parameter of this {type(self.model).__name__}, so it "
-                "belongs to another model. Build it from model.parameters()."
-            )
-
-    def _set_up(self) -> None:
-        for target in (self.optimizer, self.model):
+            attachment.rollback.pop_all()
+        if earlier is not None:
+            earlier.cleanup.close()
+        for target in (*attachment.optimizers, attachment.model):
             if target is not None:
                 _boosted[target] = weakref.ref(self)
                 self.cleanup.callback(_boosted.pop, target, None)
-        for method in self.methods:
-            method.engine = self
-            method.applied, method.detail = Method.applied, Method.detail
+        for optimizer in given:
+            renew_step(optimizer)
+
+    def _set_up(self, given: Sequence[Any]) -> None:
+        attachment, lineup = self.attachment, self.lineup
+        self.cleanup.callback(setattr, self, "is_removed", True)
+        for method in lineup.listeners:
+            owner = Owner(method.stage, method.name, method.acts_without_gradients)
+            method.context = Context(attachment, lineup, self.reducer, owner)
+            method.applied, method.detail, method.failure = None, Method.detail, None
             method.set_up()
-        self.exchange.set_up()
-        self.cleanup.callback(renew_step, self._given_optimizer)
-        self.steps = Steps(self)
-        renew_step(self._given_optimizer)
-        StateCarrier(self)
-        if self.model is None:
+        self.reducer.set_up(self.cleanup)
+        for optimizer in given:
+            self.cleanup.callback(renew_step, optimizer)
+        for optimizer in attachment.optimizers:
+            self._watch_steps(optimizer)
+            StateCarrier(attachment, lineup, optimizer, self.passes.restart)
+        if attachment.model is None:
             return
-        forward = self.model.forward
-        self.passes.hook(self.model)
-        # Workers probe together, and a model in evaluation mode is not what will be trained.
-        must_wait = is_distributed() or not self.model.training
-        watched = any(method.watches_forward for method in self.methods)
-        if self.example is not None and watched and not must_wait:
-            inputs, trace = trace_example(self.model, forward, self.example)
-            probe = self.passes.probe(forward, inputs)
-            probe.trace = trace
-            self.passes.prepare(probe)
+        entry = self.passes.hook(attachment.model)
+        if lineup.watchers:
+            self._late = LateOptimizers(attachment, self._adopt, self._is_stepping)
+            self.cleanup.callback(self._late.remove)
+            self._plan_on_example(attachment.model, entry)
+
+    def _plan_on_example(self, model: nn.Module, entry: EntryPoint) -> None:
+        # Ranks plan together, and a model in evaluation mode is not what will be trained.
+        if self.attachment.example is not None and model.training and not is_distributed():
+            with ExitStack() as scope:
+                self.attachment.wrappings.enter(scope, Kind.PLAIN)
+                inputs, trace = trace_example(model, entry.function, self.attachment.example)
+            dry_run = self.passes.planner.dry_run(entry, inputs)
+            dry_run.trace = trace
+            self.passes.planner.plan(dry_run, is_final=False)
+
+    def _watch_steps(self, optimizer: Optimizer) -> None:
+        parts = (self.attachment, self.lineup, self.passes, self.reducer)
+        self._steps.append(Steps(*parts, optimizer, self._updates.conclude))
+
+    def _is_stepping(self) -> bool:
+        return any(steps.is_running for steps in self._steps)
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        if runtime_of(optimizer) is None:
+            self.attachment.optimizers.append(optimizer)
+            self._watch_steps(optimizer)
 
     @property
-    def updates(self) -> int:
-        return self.budget.updates
+    def budget(self) -> Budget:
+        return self.attachment.keeper.budget
 
-    def count_update(self) -> None:
-        followers = [method for method in self.methods if method.follows_budget]
-        self.budget.count_update(
-            self.workers.agree_between_passes, any(m.applied for m in followers)
-        )
-        self.updated = True
+    def flush(self) -> bool:
+        return self._steps[0].flush()
 
-    @property
-    def network(self) -> nn.Module:
-        """The model, for methods that cannot work without one."""
-        if self.model is None:
-            raise ConfigError("This method needs the model. Add it through sooner.boost.")
-        return self.model
+    def remove(self) -> None:
+        if not self.is_removed and any(method.has_partial_update() for method in self.methods):
+            warn("remove() discards a partial accumulation window. Call flush() first to keep it.")
+        self.cleanup.close()
 
-    def optimized_parameters(self) -> dict[nn.Parameter, str]:
-        """The model's parameters that the optimizer holds, with names, in registration order."""
-        held = set(parameters_of(self.optimizer))
-        return {p: name for name, p in self.network.named_parameters() if p in held}
+    def restart(self) -> None:
+        """Plan anew at the next pass, as a rank does that has just loaded a state."""
+        self.attachment.keeper.restart(self.budget.updates, self.budget.seconds)
+        self.passes.restart()
 
-    def trained_parameters(self) -> dict[nn.Parameter, str]:
-        """Those of `optimized_parameters` that the user has not frozen."""
-        return {p: name for p, name in self.optimized_parameters().items() if p.requires_grad}
+    def meet_at_set_up(self) -> None:
+        """For a model that came wrapped or sharded. On an error, the run is taken down."""
+        try:
+            self.meet(self.ranks.attached or self.attachment.model)
+        except BaseException:
+            self.cleanup.close()
+            raise
 
-    def operate(self, name: str, replacements: Mapping[nn.Module, nn.Module]) -> None:
-        """Surgery, for method `name`. Undone if set-up fails, but not by `remove()`."""
-        if replacements and self.workers.attached is not None:
+    def _notice_wrapper(self) -> None:
+        if (running := active_ddp()) is not None:
+            self.meet(running)
+
+    def meet(self, model: nn.Module | None) -> None:
+        if model is self.ranks.ddp or (collectives := collectives_of(model)) is None:
+            return
+        self.join(collectives)
+        if isinstance(model, DistributedDataParallel):
+            self.ranks.ddp = model
+            self.reducer.connect(model, collectives)
+
+    def join(self, collectives: Collectives) -> None:
+        """What a rank has planned alone, before it knew of the others, does not count."""
+        require_same(collectives.gather(self._shared_settings()))
+        for method in self.lineup.listeners:
+            method.meet_workers(collectives)
+        self.ranks.collectives = collectives
+        self.passes.restart()
+
+    def _shared_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {
+            "the list of methods": [method.name for method in self.methods],
+            "gradient_split_groups": self.reducer.bucket_starts,
+        }
+        for method in self.methods:
+            settings |= {f"{method.name}'s {k}": v for k, v in method.shared_settings().items()}
+        if any(m.follows_budget or m.freezes or m.stage == Stage.UPDATE for m in self.methods):
+            budget = self.budget
+            settings |= {"total_steps": budget.total_steps, "total_seconds": budget.total_seconds}
+        return settings
+
+
+def _earlier_runtime(attachment: Attachment) -> Runtime | None:
+    """The one that a new one replaces. Raises if the objects do not go together."""
+    model = attachment.model
+    earlier = runtime_of(model) if model is not None else None
+    for optimizer in attachment.optimizers:
+        if optimizer in _boosted and runtime_of(optimizer) is not earlier:
             raise ConfigError(
-                f"{name} replaces layers, which DistributedDataParallel would not notice. "
-                "Call boost first, then wrap the model."
+                "This optimizer is already boosted, with another model. Call remove() on the "
+                "earlier run first."
             )
-        replace_modules(self.network, self.optimizer, replacements, self.rollback)
-
-    def frozen_parameters(self) -> Sequence[nn.Parameter]:
-        return [p for method in self._freezers for p in method.frozen_parameters()]
+    if model is None:
+        return None
+    trained = attachment.optimized_parameters().keys()
+    if not trained:
+        raise ConfigError(
+            f"The optimizer holds no parameter of this {type(model).__name__}, so it belongs to "
+            "another model. Build it from model.parameters()."
+        )
+    if earlier is not None and trained.isdisjoint(earlier.attachment.optimized_parameters()):
+        raise ConfigError(
+            "This model is already boosted, with an optimizer for other weights. Pass boost both "
+            "optimizers in a list, or call sooner.remove(model) first."
+        )
+    return earlier

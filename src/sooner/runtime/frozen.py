@@ -1,4 +1,4 @@
-"""Holds parameters still for one update, in a way that DDP and checkpointing accept."""
+"""Holds parameters still for one update, in a way that DDP, checkpointing and the loop accept."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,23 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sooner.graph.nested import map_tensors, tensors_in
+from sooner.distributed.buckets import cut_into_buckets, pieces_of
+from sooner.graph.pytree import map_tensors, tensors_in
 from sooner.graph.trace import Trace
-from sooner.runtime.method import Call
+from sooner.runtime.events import Call
 
 
 class _Anchor(torch.autograd.Function):
-    """Ties frozen parameters to the output, so that DDP counts them as done and does not wait."""
+    """Ties frozen parameters to the output, so that DDP and `autograd.grad` find them there."""
 
     @staticmethod
-    def forward(ctx: Any, output_count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, count: int, gives_zeros: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.frozen_count = len(tensors) - output_count
-        return tuple(tensor.detach() for tensor in tensors[:output_count])
+        ctx.frozen, ctx.gives_zeros = tensors[count:], gives_zeros
+        return tuple(tensor.detach() for tensor in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, *gradients, *[None] * ctx.frozen_count)
+        frozen = _zeros_like(ctx.frozen) if ctx.gives_zeros else [None] * len(ctx.frozen)
+        return (None, None, *gradients, *frozen)
+
+
+def _zeros_like(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """In one allocation for each dtype and device."""
+    zeros: dict[Tensor, Tensor] = {}
+    for alike in cut_into_buckets(parameters):
+        flat = alike[0].new_zeros(sum(p.numel() for p in alike))
+        zeros.update(zip(alike, pieces_of(flat, alike), strict=True))
+    return [zeros[parameter] for parameter in parameters]
 
 
 def _cut_forced_gradient(module: nn.Module, args: Any, output: Any) -> Any:
@@ -30,20 +41,18 @@ def _cut_forced_gradient(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 class FrozenParameters:
-    """Clears `requires_grad` from a forward pass until its `optimizer.step()`.
+    """Clears `requires_grad` inside the forward pass and inside the backward pass.
 
-    Not just for the forward pass: checkpointing repeats it during backward, and gives wrong
-    gradients if the flags differ then.
+    The second is for checkpointing, which repeats parts of the first and gives wrong gradients if
+    the flags differ then. In between and afterwards, the flags are the loop's own.
     """
 
     def __init__(self) -> None:
-        self._cleared: list[nn.Parameter] = []
+        self.cleared: list[nn.Parameter] = []
+        self._frozen: list[nn.Parameter] = []
+        self._gives_zeros = False
         self._reentrant: set[nn.Parameter] = set()
         self._forcing: list[nn.Module] = []
-
-    @property
-    def saves_less(self) -> bool:
-        return bool(self._reentrant)
 
     def learn(self, trace: Trace) -> None:
         self._reentrant = trace.reentrant
@@ -52,47 +61,54 @@ class FrozenParameters:
         forcing = trace.callers(lambda op: op.name == "requires_grad_")
         self._forcing = [] if trace.reentrant else [m for m in forcing if not list(m.children())]
 
-    @property
-    def cleared(self) -> set[nn.Parameter]:
-        return set(self._cleared)
-
-    def clear_flags(self, parameters: Sequence[nn.Parameter]) -> None:
+    def choose(self, parameters: Sequence[nn.Parameter], *, gives_zeros: bool) -> None:
+        """With `gives_zeros`, a loop that reads every gradient finds one for these too."""
+        self.restore_flags()
         if self._reentrant:
             # A reentrant checkpoint trains its weights only if its input needs a gradient,
             # so whatever feeds it keeps its flags. Those gradients are dropped at the update.
             parameters = [p for p in parameters if p in self._reentrant]
-        self._cleared += [p for p in parameters if p.requires_grad]
-        self._set_flags(False)
+        self._frozen = [p for p in parameters if p.requires_grad]
+        self._gives_zeros = gives_zeros
+
+    def clear_flags(self) -> None:
+        self.cleared += [p for p in self._frozen if p.requires_grad]
+        for parameter in self.cleared:
+            parameter.requires_grad = False
+
+    def restore_flags(self) -> None:
+        while self.cleared:
+            self.cleared.pop().requires_grad = True
+
+    def release(self) -> None:
+        self.choose((), gives_zeros=False)
 
     def before_forward(self, call: Call) -> None:
-        for module in self._forcing if self._cleared else ():
-            call.scope.enter_context(module.register_forward_hook(_cut_forced_gradient))
+        if self._frozen:
+            self.clear_flags()
+            call.scope.callback(self.restore_flags)
+            for module in self._forcing:
+                call.scope.enter_context(module.register_forward_hook(_cut_forced_gradient))
 
     def after_forward(self, call: Call, *, under_ddp: bool) -> None:
-        if not self._cleared:
+        """Once the flags are restored."""
+        if not self._frozen:
             return
         floats = [tensor for tensor in tensors_in(call.output) if tensor.is_floating_point()]
         trained = [tensor for tensor in floats if tensor.requires_grad]
+        if not floats:
+            self.clear_flags()  # the start of the backward pass cannot be seen from such an output
         # With no trained output at all, `backward()` would raise.
-        if floats and (under_ddp or not trained):
+        elif under_ddp or self._gives_zeros or not trained:
             outputs = list(dict.fromkeys(trained or floats))
-            self._set_flags(True)
             anchor: Callable[..., tuple[Tensor, ...]] = _Anchor.apply
-            anchored = anchor(len(outputs), *outputs, *self._cleared)
-            self._set_flags(False)
+            anchored = anchor(len(outputs), self._gives_zeros, *outputs, *self._frozen)
             swaps = dict(zip(outputs, anchored, strict=True))
             call.output = map_tensors(lambda tensor: swaps.get(tensor, tensor), call.output)
 
-    def release(self) -> None:
-        self._set_flags(True)
-        self._cleared.clear()
-
-    def thaw_copies(self, memo: dict[int, Any]) -> None:
-        """A deep copy made while the flags are cleared must not stay frozen for good."""
-        for parameter in self._cleared:
-            if id(parameter) in memo:
-                memo[id(parameter)].requires_grad = True
-
-    def _set_flags(self, value: bool) -> None:
-        for parameter in self._cleared:
-            parameter.requires_grad = value
+    def after_backward(self) -> None:
+        self.restore_flags()
+        if self._gives_zeros:
+            lacking = [p for p in self._frozen if p.grad is None and p.requires_grad]
+            for parameter, zeros in zip(lacking, _zeros_like(lacking), strict=True):
+                parameter.grad = zeros

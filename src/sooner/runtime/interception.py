@@ -1,14 +1,12 @@
-"""Wraps `forward` and `step` on single objects, whose identity and class stay as they are.
+"""Wraps methods such as `forward` and `step` on single objects, which keep identity and class.
 
 Torch's own hooks cannot do this job: they do not run after Ctrl-C, cannot skip an optimizer's
 step, and follow a model into its copies.
 """
 
-import copy
 import functools
 import types
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -16,15 +14,14 @@ from torch.optim import Optimizer
 
 # Receives the wrapped callable, the positional and the keyword arguments.
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-OnCopy = Callable[[dict[int, Any]], None]
 
 
-class _Forward:
-    """Stands in for one module's `forward`. Pickles of the module get the original."""
+class _Wrapper:
+    """Stands in for one method of one module."""
 
-    def __init__(self, module: nn.Module, around: Around) -> None:
-        self.inner: Callable[..., Any] = module.forward
-        self.inner_was_on_instance = "forward" in vars(module)
+    def __init__(self, module: nn.Module, name: str, around: Around) -> None:
+        self.inner: Callable[..., Any] = getattr(module, name)
+        self.inner_was_on_instance = name in vars(module)
         self.around: Around | None = around
         self.module = module
         # Trainers pick a dataset's columns by the signature of `forward`.
@@ -39,61 +36,53 @@ class _Forward:
         return self.around(self.inner, args, kwargs)
 
     def __reduce__(self) -> Any:
-        if isinstance(self.inner, _Forward | types.MethodType):
+        """For one that lies beneath a stranger's wrapper, out of `_PlainState`'s reach."""
+        if isinstance(self.inner, _Wrapper | types.MethodType):
             return self.inner.__reduce__()
         return functools.partial, (self.inner,)
 
 
-def _unlink(module: nn.Module, should: Callable[[_Forward], bool]) -> None:
-    """Take wrappers off the top. One beneath a stranger's wrapper has to stay."""
-    while isinstance(top := vars(module).get("forward"), _Forward) and should(top):
+def _unlink(attributes: dict[str, Any], name: str, *, all_ours: bool) -> None:
+    """Take wrappers off the top: all, or the idle ones. One beneath a stranger's has to stay."""
+    while isinstance(top := attributes.get(name), _Wrapper) and (all_ours or top.around is None):
         if top.inner_was_on_instance:
-            vars(module)["forward"] = top.inner
+            attributes[name] = top.inner
         else:
-            del vars(module)["forward"]
+            del attributes[name]
 
 
-def intercept_forward(module: nn.Module, around: Around) -> Callable[[], None]:
-    """Route the module's `forward` through `around`. Returns the function that undoes it."""
-    wrapper = vars(module)["forward"] = _Forward(module, around)
+class _PlainState:
+    """A module's `__getstate__`, so that its pickles and copies hold no wrapper."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self) -> Any:
+        state = type(self.module).__getstate__(self.module)
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if value is not self}
+            for name in list(state):
+                _unlink(state, name, all_ours=True)
+        return state
+
+    def __reduce__(self) -> Any:
+        """For a class that copies its `__dict__` itself, as parametrized modules do."""
+        return getattr, (self.module, "__getstate__")
+
+
+def intercept_method(module: nn.Module, name: str, around: Around) -> Callable[[], None]:
+    """Route the module's method through `around`. Returns the function that undoes it."""
+    attributes = vars(module)
+    wrapper = attributes[name] = _Wrapper(module, name, around)
+    attributes["__getstate__"] = _PlainState(module)
 
     def undo() -> None:
         wrapper.around = None
-        _unlink(module, lambda top: top.around is None)
+        _unlink(attributes, name, all_ours=False)
+        if not any(isinstance(value, _Wrapper) for value in attributes.values()):
+            attributes.pop("__getstate__", None)
 
     return undo
-
-
-class _PlainCopy:
-    """A model's `__deepcopy__`: copies it without any wrapper.
-
-    A copy with its own bound `forward` would refer to itself, and so would hold its memory until
-    the next full garbage collection.
-    """
-
-    def __init__(self, model: nn.Module, on_copy: OnCopy) -> None:
-        self.model, self.on_copy = model, on_copy
-
-    def __call__(self, memo: dict[int, Any]) -> nn.Module:
-        with ExitStack() as restore:
-            for module in self.model.modules():
-                if "forward" in vars(module):
-                    restore.callback(vars(module).update, forward=module.forward)
-                    _unlink(module, lambda top: True)
-            restore.callback(vars(self.model).update, __deepcopy__=self)
-            del vars(self.model)["__deepcopy__"]
-            duplicate = copy.deepcopy(self.model, memo)
-        self.on_copy(memo)
-        return duplicate
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
-
-
-def keep_copies_plain(model: nn.Module, on_copy: OnCopy) -> Callable[[], object]:
-    """`on_copy` gets the memo of each finished deep copy. Returns the function that undoes it."""
-    vars(model)["__deepcopy__"] = _PlainCopy(model, on_copy)
-    return functools.partial(vars(model).pop, "__deepcopy__", None)
 
 
 def intercept_step(optimizer: Optimizer, around: Around) -> Callable[[], None]:

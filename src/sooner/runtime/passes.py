@@ -1,249 +1,236 @@
-"""Fires the events of a forward pass."""
-
-from __future__ import annotations
+"""Tells training passes from other calls of the model, and fires their events."""
 
 import functools
-import itertools
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
-from torch.utils.module_tracker import ModuleTracker
 
 from sooner._torch_private import is_being_transformed
 from sooner._versions import is_exporting
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import tune
-from sooner.distributed.collectives import is_first_rank
+from sooner.distributed.reducer import GradientReducer
 from sooner.errors import warn
 from sooner.graph.sandbox import Inputs
-from sooner.runtime.boundary import eager_events
-from sooner.runtime.frozen import FrozenParameters
-from sooner.runtime.interception import Around, intercept_forward, keep_copies_plain
-from sooner.runtime.method import STATUS, Call, Method, Stage
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.backward import BackwardPasses
+from sooner.runtime.boundary import Pass, eager_events
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.entry_points import EntryPointSearch
+from sooner.runtime.events import Call, EntryPoint
+from sooner.runtime.interception import intercept_method
+from sooner.runtime.lineup import Lineup
+from sooner.runtime.method import Stage
+from sooner.runtime.one_pass import PlainPass, TrainingPass
+from sooner.runtime.planner import Planner
 from sooner.runtime.sharding import BeforeGathering
-from sooner.runtime.support import refuse_late_sharding
+from sooner.runtime.stopwatch import Stopwatch
+from sooner.runtime.wrappings import Kind, in_backward
 
-if TYPE_CHECKING:
-    from sooner.runtime.core import Runtime
-
-logger = logging.getLogger("sooner")
-_backward_tracker = ModuleTracker()
-
-
-def _through(around: Around, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return around(forward, args, kwargs)
+_NEVER_CALLED = "the loop never called the model, one of its methods or one of its children"
 
 
 class ForwardPasses:
-    def __init__(self, engine: Runtime) -> None:
-        self._engine = engine
-        self.frozen = FrozenParameters()
-        # Set once a loop is seen to train a model that it keeps in evaluation mode.
-        self.trains_in_eval = False
-        # Inside the model's forward: whether it is a training pass. Outside: None.
-        self._inside: bool | None = None
+    def __init__(
+        self,
+        attachment: Attachment,
+        lineup: Lineup,
+        reducer: GradientReducer,
+        notice_wrapper: Callable[[], None],
+    ) -> None:
+        self._attachment, self._lineup, self._reducer = attachment, lineup, reducer
+        self._wrappings, self._notice_wrapper = attachment.wrappings, notice_wrapper
+        self.stopwatch, self.planner = Stopwatch(), Planner(attachment, lineup)
+        self.backward = BackwardPasses(lineup, self.stopwatch, is_sharded=attachment.is_sharded)
         # The model's mode in each pass with gradients since the last `optimizer.step()`.
         self._saw_train_mode = self._saw_eval_mode = False
-        self._ever_seen = self._prepared = self._has_gathered = False
-        self._failed_probe: Probe | None = None
-        self._watchers: list[Method] = []
-        # What `intercept` would wrap around the model itself, whose pass has already begun.
-        self._root_layers: list[Around] = []
+        self._has_seen_pass = self._has_begun_update = self._has_gathered = False
+        self._search: EntryPointSearch | None = None
 
-    def hook(self, model: nn.Module) -> None:
-        self._model, self._forward = model, model.forward
-        self._watchers = [m for m in self._engine.methods if m.watches_forward]
-        around = eager_events(self._begin, self._finish) if self._watchers else self._only_note
-        self._engine.cleanup.callback(self.frozen.release)
-        self._engine.cleanup.callback(intercept_forward(model, around))
-        self._engine.cleanup.callback(keep_copies_plain(model, self.frozen.thaw_copies))
-        if self._engine.is_sharded and self._watchers:
-            self._sharding = BeforeGathering(model, self._before_gathering)
-            self._engine.cleanup.callback(self._sharding.remove)
+    def hook(self, model: nn.Module) -> EntryPoint:
+        cleanup = self._attachment.cleanup
+        cleanup.callback(self._lineup.frozen.release)
+        entry = self._add_entry_point(model, "forward")
+        if self._attachment.is_sharded and self._lineup.watchers:
+            self._sharding = BeforeGathering(model, functools.partial(self._before_gather, entry))
+            cleanup.callback(self._sharding.remove)
+        elif self._lineup.watchers:
+            self._search = EntryPointSearch(model, self._wrappings, cleanup)
+        return entry
 
-    def restart(self, *, trains_in_eval: bool) -> None:
-        self.trains_in_eval, self._prepared = trains_in_eval, False
-        self.frozen.release()
+    def _add_entry_point(self, owner: nn.Module, name: str) -> EntryPoint:
+        cleanup = self._attachment.cleanup
+        if owner is not self._attachment.model:
+            cleanup.callback(self._wrappings.reserve(owner))
+        entry = EntryPoint(owner, getattr(owner, name))
+        watched = eager_events(functools.partial(self._begin, entry))
+        around = watched if self._lineup.watchers else self._only_note
+        cleanup.callback(intercept_method(owner, name, around))
+        return entry
 
-    @property
-    def seen_since_step(self) -> bool:
-        return self._saw_train_mode or self._saw_eval_mode
+    def restart(self) -> None:
+        """After a load, or with other ranks."""
+        self._lineup.frozen.release()
+        self.planner.reset()
+        self._has_begun_update = False
 
-    def finish_step(self) -> None:
-        self.frozen.release()
-        if self.seen_since_step:
-            self.trains_in_eval = not self._saw_train_mode
-        elif not self._ever_seen:
-            self._warn_of_idle_methods()
-        self._ever_seen = True
+    def end_step(self) -> None:
+        """The gradients for a call of `optimizer.step()` are complete."""
+        self._lineup.frozen.release()
+        self.stopwatch.end("backward")
+        if self._saw_train_mode or self._saw_eval_mode:
+            self._attachment.trains_in_eval, self._has_seen_pass = not self._saw_train_mode, True
         self._saw_train_mode = self._saw_eval_mode = False
+        if self._search is not None:
+            self._take_up_entry_points(self._search)
 
-    def _warn_of_idle_methods(self) -> None:
+    def end_update(self) -> None:
+        times = self.stopwatch.end_update()
+        if times is not None:
+            self._attachment.recent_steps.append(times)
+        self.planner.note_backward(self.backward.batches)
+        self.backward.end_update()
+        self._has_begun_update, self._wrappings.left_out = False, ()
+        for method in self._lineup.listeners:
+            method.end_update(times)
+        self.stopwatch.end("overhead")
+
+    def _take_up_entry_points(self, search: EntryPointSearch) -> None:
+        for seen in search.take_found():
+            entry = self._add_entry_point(seen.owner, seen.name)
+            self._has_seen_pass = True
+            if self._attachment.ranks.collectives is None:
+                dry_run = self.planner.dry_run(entry, seen.inputs)
+                if self.planner.is_due(dry_run, begins_update=True):
+                    self.planner.plan(dry_run)
+                self.stopwatch.end("overhead")
+        if self._has_seen_pass:
+            return
+        if not search.is_wide:
+            return search.widen()
+        self._has_seen_pass = True
         # Methods that act on gradients get by without a pass.
-        if idle := [m.name for m in self._watchers if m.stage != Stage.GRADIENTS]:
+        idle = [m for m in self._lineup.methods if m.watches_forward and m.stage != Stage.GRADIENTS]
+        for method in (method for method in idle if method.applied is None):
+            method.applied, method.detail = False, _NEVER_CALLED
+        if idle:
             warn(
-                "optimizer.step() ran, but the boosted model was never called, so "
-                f"{', '.join(idle)} cannot speed it up. Pass boost the module that your loop calls."
+                f"optimizer.step() ran, but {_NEVER_CALLED}, so {', '.join(m.name for m in idle)} "
+                "cannot speed it up. Pass boost the module that your loop calls."
             )
 
-    def intercept(self, module: nn.Module, around: Around) -> Callable[[], None]:
-        """Route one module's training passes through `around`. Returns what undoes it."""
-        if module is self._model:
-            self._root_layers.append(around)
-            return functools.partial(self._root_layers.remove, around)
-
-        def when_training(
-            forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-        ) -> Any:
-            if self._in_training():
-                return around(forward, args, kwargs)
-            return forward(*args, **kwargs)
-
-        return intercept_forward(module, when_training)
-
-    def _in_training(self) -> bool:
-        """True in a training pass of the whole model, and when checkpointing repeats a part."""
-        if self._inside is not None:
-            return self._inside
-        if torch.compiler.is_compiling():
-            return False
-        return _backward_tracker.is_bw and self._awaits_step()
-
-    def prepare(self, probe: Probe) -> None:
-        if probe.trace is not None:
-            self.frozen.learn(probe.trace)
-        for method in self._watchers:
-            method.prepare(probe)
-        tune(self._watchers, probe)
-        for method in self._engine.methods if is_first_rank() else ():
-            logger.info("%s %s: %s", STATUS[method.applied], method.name, method.detail)
-
-    def probe(self, forward: Callable[..., Any], inputs: Inputs) -> Probe:
-        return Probe(self._model, forward, inputs, self._engine.workers.agree, self._rehearse)
-
-    @contextmanager
-    def _rehearse(self, call: Call, methods: Sequence[Method]) -> Iterator[Any]:
-        """Yields the output of a probe's pass, with only `methods` at work.
-
-        The backward pass belongs inside the block, since checkpointing repeats parts of the pass.
-        """
-        call.rehearsing = True
-        with ExitStack() as scope:
-            self._enter(scope, True)
-            with call.scope:
-                self._before_forward(call, methods)
-                call.output = call.function(*call.args, **call.kwargs)
-                for method in reversed(methods):
-                    method.after_forward(call)
-            yield call.output
-
-    def _awaits_step(self) -> bool:
-        return self._saw_train_mode or (self._saw_eval_mode and self.trains_in_eval)
-
-    def _note(self) -> bool:
-        """Record a pass of the model, and say whether it is a training pass."""
-        if not torch.is_grad_enabled():
-            return False
-        if self._model.training:
-            self._saw_train_mode = True
-        else:
-            self._saw_eval_mode = True
-        training = self._model.training or self.trains_in_eval
+    def _note(self, owner: nn.Module) -> bool:
+        """Record a pass with gradients, and say whether it is a training pass."""
+        self._saw_train_mode |= owner.training
+        self._saw_eval_mode |= not owner.training
+        training = owner.training or self._attachment.trains_in_eval
         if training:
             # GradScaler skips `step` altogether on overflow, so `updated` is cleared here.
-            self._engine.updated = False
+            self._attachment.updated = False
         return training
 
-    def _only_note(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if not is_exporting() and self._note() and not torch.compiler.is_compiling():
-            self._engine.workers.notice_wrapper()
-            self._engine.exchange.take_charge()
+    def _only_note(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_eager = not (torch.compiler.is_compiling() or is_exporting())
+        if torch.is_grad_enabled() and self._note(self._attachment.network) and is_eager:
+            self._notice_wrapper()
+            self._reducer.take_charge()
+            self.stopwatch.end("data")
         return forward(*args, **kwargs)
 
-    def _enter(self, scope: ExitStack, training: bool) -> None:
-        scope.callback(setattr, self, "_inside", self._inside)
-        self._inside = training
+    def _begin(self, entry: EntryPoint, args: Any, kwargs: Any, is_compiled: bool) -> Pass | None:
+        attachment, wrappings, inputs = self._attachment, self._wrappings, Inputs(args, kwargs)
+        if wrappings.kind is not None:
+            return None  # the model calls itself; the outer call has set everything up
+        if self._search is not None:
+            self._search.note_pass()
+        if in_backward() and wrappings.recomputes_training:
+            watchers = self._lineup.watchers
+            return TrainingPass(
+                attachment.network, wrappings, watchers, entry, inputs, recomputing=True
+            )
+        if in_backward() or is_being_transformed():
+            return PlainPass(wrappings, entry, inputs)
+        attachment.is_compiled_by_user |= is_compiled
+        if torch.is_grad_enabled():
+            wrappings.recomputes_training = self._note(entry.owner) or self.backward.is_awaited
+            if entry.owner.training or attachment.trains_in_eval:
+                return self._begin_training(self.planner.dry_run(entry, inputs))
+        elif entry.owner.training:
+            return self._begin_without_gradients(entry, inputs)
+        for method in self._lineup.watchers:
+            method.before_evaluation(inputs)
+        return PlainPass(wrappings, entry, inputs)
 
-    def _begin(self, call: Call) -> bool:
-        if self._inside is not None:
-            return False  # the model calls itself; the outer call has set everything up
-        call.recomputing = _backward_tracker.is_bw
-        if call.recomputing:
-            training = self._awaits_step()
-        else:
-            training = not is_being_transformed() and self._note()
-        self._enter(call.scope, False)
-        if not training:
-            return False
-        engine = self._engine
-        if not call.recomputing and not engine.is_sharded:
-            engine.workers.notice_wrapper()
-            if not self._prepared:
-                self._prepare_on(call)
-            self.frozen.clear_flags(engine.frozen_parameters())
-        self._inside = True
-        if not call.recomputing:
-            self.frozen.before_forward(call)
-        self._before_forward(call, self._watchers)
-        return True
+    def _begin_without_gradients(self, entry: EntryPoint, inputs: Inputs) -> Pass:
+        attachment = self._attachment
+        if not attachment.is_sharded and self.planner.has_seen_nothing:
+            with torch.inference_mode(False):
+                self.planner.plan_without_gradients(self.planner.dry_run(entry, inputs))
+        methods = [method for method in self._lineup.watchers if method.acts_without_gradients]
+        return TrainingPass(
+            attachment.network, self._wrappings, methods, entry, inputs, kind=Kind.WITHOUT_GRADIENTS
+        )
 
-    def _before_forward(self, call: Call, methods: Sequence[Method]) -> None:
-        for around in self._root_layers:
-            call.function = functools.partial(_through, around, call.function)
-        for method in methods:
-            method.before_forward(call)
+    def _begin_training(self, dry_run: DryRun) -> Pass:
+        lineup, is_sharded = self._lineup, self._attachment.is_sharded
+        is_plan_late = False
+        if not is_sharded:
+            lineup.frozen.restore_flags()
+            self._notice_wrapper()
+            is_plan_late = self._get_ready(dry_run)
+            lineup.frozen.choose(lineup.frozen_parameters(), gives_zeros=lineup.freezes_unasked)
+        return TrainingPass(
+            *(dry_run.model, self._wrappings, lineup.watchers, dry_run.entry, dry_run.inputs),
+            opening=(lambda call: None) if is_sharded else lineup.frozen.before_forward,
+            closing=functools.partial(self._finish, dry_run, is_plan_late),
+        )
 
-    def decide_anew(self) -> None:
-        """What a worker decided alone, in a pass before DDP wrapped the model, does not count."""
-        self._prepared = False
-        for method in self._watchers:
-            if isinstance(method, Tunable):
-                method.reopen()
+    def _get_ready(self, dry_run: DryRun) -> bool:
+        """Returns whether the plan must wait for the end of the pass."""
+        ranks, watchers = self._attachment.ranks, self._lineup.watchers
+        self.stopwatch.end("data")
+        if self.backward.take_abandoned():
+            for method in watchers:
+                method.after_abandoned_pass()
+        begins_update = not self._has_begun_update and not ranks.bypasses_wrapper
+        is_due = self.planner.is_due(dry_run, begins_update=begins_update)
+        # If the batch itself is at fault, the real pass raises and a later one is planned on.
+        is_plan_late = is_due and not ranks.share_this_pass and dry_run.trace is None
+        if is_due and not is_plan_late:
+            self.planner.plan(dry_run)
+        if begins_update:
+            for method in watchers:
+                method.begin_update(dry_run)
+            self._has_begun_update = True
+            may_wait = any(method.needs_times for method in self._lineup.listeners)
+            self.stopwatch.begin_update(dry_run.device, may_wait=may_wait)
+        self.stopwatch.end("overhead")
+        return is_plan_late
 
-    def _before_gathering(self, inputs: Inputs) -> None:
+    def _before_gather(self, entry: EntryPoint, inputs: Inputs) -> None:
         """Under FSDP2, only here does the model hold the parameters that the optimizer has."""
-        trains = torch.is_grad_enabled() and (self._model.training or self.trains_in_eval)
-        if not trains or self._inside is not None or _backward_tracker.is_bw:
+        trains = entry.owner.training or self._attachment.trains_in_eval
+        is_inside = self._wrappings.kind is not None or in_backward()
+        if is_inside or not (trains and torch.is_grad_enabled()):
             return
+        frozen = self._lineup.frozen
         self._sharding.reshard()
-        if not self._prepared:
-            with ExitStack() as scope, self._sharding.usual_precision():
-                self._enter(scope, False)
-                self.prepare(self.probe(self._forward, self._sharding.as_fsdp_moves(inputs)))
-            self._prepared = True
+        frozen.restore_flags()
+        with self._sharding.usual_precision():
+            self._get_ready(self.planner.dry_run(entry, self._sharding.as_fsdp_moves(inputs)))
         # FSDP2 takes the gradients' dtype from the parameters that its first pass trains.
         if self._has_gathered:
-            self.frozen.clear_flags(self._engine.frozen_parameters())
+            frozen.choose(self._lineup.frozen_parameters(), gives_zeros=False)
+            frozen.clear_flags()
         self._has_gathered = True
 
-    def _prepare_on(self, call: Call) -> None:
-        refuse_late_sharding(self._model)
-        if any(map(is_lazy, itertools.chain(self._model.parameters(), self._model.buffers()))):
-            return  # this pass creates the weights; the next one is probed
-        probe = self.probe(call.function, Inputs(call.args, call.kwargs))
-        # If the batch itself is at fault, the real pass raises and a later one is probed.
-        self._failed_probe = probe if probe.trace is None else None
-        if self._failed_probe is None:
-            self.prepare(probe)
-            self._prepared = True
-
-    def _finish(self, call: Call) -> Any:
-        for method in reversed(self._watchers):
-            method.after_forward(call)
-        engine = self._engine
-        if not call.recomputing and not engine.is_sharded:
-            ddp_averages = not engine.exchange.take_charge() and engine.workers.ddp is not None
-            self.frozen.after_forward(call, under_ddp=ddp_averages)
-        if self._failed_probe is not None:
-            call.scope.close()
-            self.prepare(self._failed_probe)
-            self._prepared, self._failed_probe = True, None
-        return call.output
+    def _finish(self, dry_run: DryRun, is_plan_late: bool, call: Call) -> None:
+        if not self._attachment.is_sharded:
+            has_ddp = self._attachment.ranks.ddp is not None
+            ddp_averages = not self._reducer.take_charge() and has_ddp
+            self._lineup.frozen.after_forward(call, under_ddp=ddp_averages)
+        self.backward.watch(dry_run.entry, dry_run.inputs, dry_run.batch, call.output)
+        self.stopwatch.count_batch(dry_run.batch.size)
+        self.stopwatch.end("forward")
+        if is_plan_late:
+            self.planner.plan(dry_run)

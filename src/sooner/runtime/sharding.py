@@ -1,6 +1,6 @@
 """What FSDP2 changes: inside a forward pass, the model's parameters are gathered copies."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,28 +8,9 @@ import torch
 from torch import nn
 
 from sooner._torch_private import fsdp_compute_dtype
-from sooner.autotune.tunable import AUTO
-from sooner.errors import ConfigError
-from sooner.graph.nested import map_tensors
+from sooner.graph.pytree import map_tensors
 from sooner.graph.sandbox import Inputs, device_of
-from sooner.runtime.method import Method
 from sooner.shards import sharded_modules
-
-
-def unfit_for_shards(methods: Iterable[Method]) -> dict[str, str]:
-    """The methods that a level chose and must drop, with reasons. Raises for one asked for."""
-    unfit = {}
-    for method in methods:
-        use = getattr(method, "use", True)
-        if method.fails_when_sharded is None:
-            continue
-        if use != AUTO and use:
-            raise ConfigError(
-                f"{method.name} cannot work under FSDP: {method.fails_when_sharded}. To go "
-                f'without it, pass skip=["{method.name}"].'
-            )
-        unfit[method.name] = f"it cannot work under FSDP: {method.fails_when_sharded}"
-    return unfit
 
 
 class BeforeGathering:
@@ -53,7 +34,7 @@ class BeforeGathering:
         return Inputs(*map_tensors(lambda tensor: tensor.to(device), (inputs.args, inputs.kwargs)))
 
     def usual_precision(self) -> AbstractContextManager[Any]:
-        """For rehearsals, which run without FSDP2 and so without its mixed precision."""
+        """For dry runs, which run without FSDP2 and so without its mixed precision."""
         dtypes = {fsdp_compute_dtype(module) for module in self._modules}
         low = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), None)
         return torch.autocast(device_of(self._model).type, low) if low else nullcontext()

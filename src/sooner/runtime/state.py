@@ -11,17 +11,15 @@ Distributed Checkpoint drops extra top-level keys but keeps those of a group. It
 whatever a fresh run lacks, such as a half-filled window, were the tuple not opaque to it.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from torch.optim import Optimizer
 
 from sooner.errors import warn
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.lineup import Lineup
 from sooner.runtime.method import Stage
-
-if TYPE_CHECKING:
-    from sooner.runtime.core import Runtime
 
 KEY = "sooner"
 VERSION = 1
@@ -37,10 +35,16 @@ _COUNTING = (
 
 
 class StateCarrier:
-    def __init__(self, engine: Runtime) -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        attachment: Attachment,
+        lineup: Lineup,
+        optimizer: Optimizer,
+        restart: Callable[[], None],
+    ) -> None:
+        self._attachment, self._lineup, self._restart = attachment, lineup, restart
         self._incoming: dict[str, Any] | None = None
-        optimizer, cleanup = engine.optimizer, engine.cleanup
+        cleanup = attachment.cleanup
         cleanup.enter_context(optimizer.register_state_dict_post_hook(self._add))
         cleanup.enter_context(optimizer.register_load_state_dict_pre_hook(self._take_out))
         cleanup.enter_context(optimizer.register_load_state_dict_post_hook(self._load))
@@ -48,17 +52,19 @@ class StateCarrier:
         group = optimizer.param_groups[0]
         if KEY in group:
             self._incoming = self._checked(group[KEY])
-            engine.rollback.callback(group.__setitem__, KEY, group.pop(KEY))
+            attachment.rollback.callback(group.__setitem__, KEY, group.pop(KEY))
             self._load(optimizer)
 
     def _add(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        engine = self._engine
+        attachment, budget = self._attachment, self._attachment.keeper.budget
+        for method in self._lineup.listeners:
+            method.before_save()
         state = {
-            "updates": engine.updates,
-            "seconds": engine.budget.seconds,
-            "pretrained": engine.origin.verdict,
-            "trains_in_eval": engine.passes.trains_in_eval,
-            "methods": {method.name: method.state_dict() for method in engine.methods},
+            "updates": budget.updates,
+            "seconds": budget.seconds,
+            "pretrained": attachment.pretrained,
+            "trains_in_eval": attachment.trains_in_eval,
+            "methods": {method.name: method.state_dict() for method in self._lineup.methods},
         }
         state_dict["param_groups"][0][KEY] = {"version": VERSION, "state": (state,)}
 
@@ -66,7 +72,7 @@ class StateCarrier:
         self._incoming = None
         first, *others = state_dict["param_groups"]
         if KEY not in first:
-            if names := [m.name for m in self._engine.methods if m.stage in _COUNTING]:
+            if names := [m.name for m in self._lineup.methods if m.stage in _COUNTING]:
                 warn(
                     f"the checkpoint holds no state of {', '.join(names)}, so it restores the "
                     "optimizer alone. That is expected if a run without sooner saved it."
@@ -87,7 +93,7 @@ class StateCarrier:
             (state,) = entry["state"]
             if version != VERSION or not {"updates", "trains_in_eval", "methods"} <= state.keys():
                 raise KeyError("version" if version != VERSION else "state")
-            for method in self._engine.methods:
+            for method in self._lineup.methods:
                 if method.name in state["methods"]:
                     method.check_state(state["methods"][method.name])
         except (KeyError, TypeError, AttributeError) as error:
@@ -95,7 +101,7 @@ class StateCarrier:
                 f"The {KEY!r} entry of this optimizer state is damaged ({error!r}). Load another "
                 "checkpoint, or delete the entry from the first parameter group to go without it."
             ) from None
-        if absent := state["methods"].keys() - {method.name for method in self._engine.methods}:
+        if absent := state["methods"].keys() - {method.name for method in self._lineup.methods}:
             warn(
                 f"the checkpoint holds state of {', '.join(sorted(absent))}, which this run does "
                 "not use. To resume exactly, call boost with the same level and config."
@@ -106,10 +112,11 @@ class StateCarrier:
         state, self._incoming = self._incoming, None
         if state is None:
             return
-        engine = self._engine
-        engine.budget.restart(state["updates"], state.get("seconds", 0.0))
-        engine.origin.verdict = state.get("pretrained") or engine.origin.verdict
-        engine.passes.restart(trains_in_eval=state["trains_in_eval"])
-        for method in engine.methods:
+        attachment = self._attachment
+        attachment.keeper.restart(state["updates"], state.get("seconds", 0.0))
+        attachment.pretrained = state.get("pretrained") or attachment.pretrained
+        attachment.trains_in_eval = state["trains_in_eval"]
+        self._restart()
+        for method in self._lineup.methods:
             if method.name in state["methods"]:
                 method.load_state_dict(state["methods"][method.name])

@@ -1,23 +1,22 @@
 """Fires the events of `optimizer.step()`, whatever closure or `GradScaler` surrounds it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from sooner.distributed.reducer import GradientReducer
 from sooner.errors import ConfigError
-from sooner.methods.mindspore.dim_reduce.closure import Trials
 from sooner.optim.fused import make_fit_for_fusion
 from sooner.optim.optimizers import innermost, parameters_of, scale_gradients
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.events import Update
 from sooner.runtime.interception import intercept_step
-from sooner.runtime.method import Update
-
-if TYPE_CHECKING:
-    from sooner.runtime.core import Runtime
+from sooner.runtime.lineup import Lineup
+from sooner.runtime.method import Method
+from sooner.runtime.passes import ForwardPasses
 
 
 class _NoUpdate(Exception):
@@ -28,19 +27,31 @@ class _NoUpdate(Exception):
 
 
 class Steps:
-    def __init__(self, engine: Runtime) -> None:
-        self._engine, self._optimizer = engine, engine.optimizer
+    """Those of one optimizer. `conclude` is called after each that changes the weights."""
+
+    def __init__(
+        self,
+        attachment: Attachment,
+        lineup: Lineup,
+        passes: ForwardPasses,
+        reducer: GradientReducer,
+        optimizer: Optimizer,
+        conclude: Callable[[Optimizer], None],
+    ) -> None:
+        self._attachment, self._lineup, self._passes = attachment, lineup, passes
+        self._reducer, self._optimizer, self._conclude = reducer, optimizer, conclude
+        is_first = optimizer is attachment.optimizers[0]
+        self._methods = [m for m in lineup.methods if is_first or m.serves_any_optimizer]
         self._update: Update | None = None
-        self._flushing = False
-        self._replacement = next((m for m in engine.methods if m.replaces_optimizer), None)
-        self._trials: Trials | None = None
-        engine.cleanup.callback(intercept_step(self._optimizer, self._around))
-        self._inner = innermost(self._optimizer)
-        if self._inner is not self._optimizer:
-            engine.cleanup.callback(intercept_step(self._inner, self._around_inner))
+        self._flushing = self.is_running = False
+        self._replacement = next((m for m in self._methods if m.replaces_optimizer), None)
+        attachment.cleanup.callback(intercept_step(optimizer, self._around))
+        self._inner = innermost(optimizer)
+        if self._inner is not optimizer:
+            attachment.cleanup.callback(intercept_step(self._inner, self._around_inner))
 
     def flush(self) -> bool:
-        if not any(method.has_partial_update() for method in self._engine.methods):
+        if not any(method.has_partial_update() for method in self._methods):
             return False
         with ExitStack() as scope:
             # Gradients that no `step` has taken yet are not part of the window.
@@ -50,24 +61,24 @@ class Steps:
             scope.callback(setattr, self, "_flushing", False)
             self._flushing = True
             self._optimizer.step()
-        return self._engine.updated
+        return self._attachment.updated
 
     def _around(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         closure = args[0] if args else kwargs.get("closure")
-        engine = self._engine
         if closure is None and not self._flushing and self._only_creates_state():
             return step(*args, **kwargs)
-        engine.updated = False
-        engine.exchange.note_step()
+        self._attachment.updated = False
+        self._reducer.note_step()
         if self._replacement is not None:
-            return self._replace(closure, self._replacement.name)
+            return self._replace(closure, self._replacement)
         if closure is None and not self._flushing and self._lacks_gradients():
             return step(*args, **kwargs)
         with ExitStack() as scope:
-            update = Update(scope, self._flushing)
-            scope.callback(setattr, self, "_update", None)
+            update = Update(scope, flushing=self._flushing)
+            scope.callback(vars(self).update, _update=None, is_running=False)
+            self.is_running = True
             if not callable(closure):
                 if not self._take_gradients(update):
                     return None
@@ -79,30 +90,22 @@ class Steps:
                 result = step(*args, **kwargs)
             except _NoUpdate as stop:
                 return stop.loss
-        self._conclude()
+        self._conclude(self._optimizer)
         return result
 
-    def _conclude(self) -> None:
-        self._engine.count_update()
-        for method in self._engine.methods:
-            method.after_update()
-
-    def _replace(self, closure: Any, name: str) -> Any:
+    def _replace(self, closure: Any, method: Method) -> Any:
         """The step of a method that replaces the optimizer. A flush uses the last closure."""
-        if callable(closure):
-            self._trials = Trials(self._engine, closure)
-        elif not self._flushing or self._trials is None:
+        if not (callable(closure) or self._flushing):
             raise ConfigError(
-                f"{name} needs the loss, so call optimizer.step(closure), with a closure that runs "
-                "the forward and backward pass and returns the loss. That rules out GradScaler."
+                f"{method.name} needs the loss, so call optimizer.step(closure), with a closure "
+                "that runs the forward and backward pass and returns the loss. That rules out "
+                "GradScaler."
             )
-        loss = None if self._flushing else self._trials.run_closure()
+        loss = None if self._flushing else method.run_closure(closure)
         with ExitStack() as scope:
-            update = Update(scope, self._flushing, trials=self._trials)
-            if not self._pass_gradients_on(update):
+            if not self._pass_gradients_on(Update(scope, flushing=self._flushing)):
                 return loss
-        self._trials = None
-        self._conclude()
+        self._conclude(self._optimizer)
         return loss
 
     def _around_inner(
@@ -118,7 +121,7 @@ class Steps:
         def watched() -> Any:
             loss = closure()
             if self._update is not None:  # a line search evaluates the closure again
-                self._engine.passes.finish_step()
+                self._passes.end_step()
             elif not self._take_gradients(update):
                 raise _NoUpdate(loss)
             return loss
@@ -136,33 +139,38 @@ class Steps:
 
     def _pass_gradients_on(self, update: Update) -> bool:
         """Through the methods, until one holds the update back."""
-        engine, optimizer = self._engine, self._optimizer
+        optimizer, backward = self._optimizer, self._passes.backward
+        update.batches, update.loss = tuple(backward.batches), backward.loss
         if not update.flushing:
-            engine.passes.finish_step()
+            self._passes.end_step()
             # A fused optimizer is handed scaled gradients, and is called on overflow too.
             found_inf = getattr(optimizer, "found_inf", None)
             if found_inf is not None and found_inf.item():
                 return False
             # DDP and `zero_grad(set_to_none=False)` leave zeros, on which momentum would act.
-            for parameter in engine.frozen_parameters():
+            for parameter in self._lineup.frozen_parameters():
                 parameter.grad = None
-        if engine.methods:
+        if self._methods:
             with torch.no_grad():
                 scale = getattr(optimizer, "grad_scale", None)
                 if scale is not None:
                     scale_gradients(parameters_of(optimizer), scale.double().reciprocal().float())
                     vars(optimizer)["grad_scale"] = None
-                for method in engine.methods:
+                for method in self._methods:
                     method.gradients_ready(update)
                     if update.held:
+                        self._passes.stopwatch.end("optimizer")
                         return False
+                    if update.needs_averaging:
+                        update.needs_averaging = False
+                        self._reducer.average_window()
         return True
 
     def _before_update(self, update: Update, optimizer: Optimizer) -> None:
-        if not self._engine.methods:
+        if not self._methods:
             return
         with torch.no_grad():
-            for method in self._engine.methods:
+            for method in self._methods:
                 method.before_update(update, optimizer)
             for group in optimizer.param_groups:
                 if group.get("fused"):
@@ -173,7 +181,7 @@ class Steps:
         groups = self._optimizer.param_groups
         if any(p.grad is not None for group in groups for p in group["params"]):
             return False
-        return not self._engine.frozen_parameters()
+        return not self._lineup.frozen_parameters()
 
     def _only_creates_state(self) -> bool:
         """Distributed Checkpoint steps a fresh optimizer once, with zero rates and gradients.

@@ -1,15 +1,34 @@
-"""Refuses, by name, the kinds of model that the engine cannot drive."""
+"""Looks through the wrappers that it knows, and refuses the kinds of model that it cannot drive."""
 
 import sys
 
 from torch import nn
 from torch.jit import ScriptModule
+from torch.nn.parallel import DistributedDataParallel
 
+from sooner._torch_private import compiled_module
 from sooner.errors import ConfigError
+from sooner.runtime.attachment import Attachment
 from sooner.shards import sharded_modules
 
 
-def refuse_unsupported(model: nn.Module) -> None:
+def unwrapped(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None, bool]:
+    """The bare model, the DDP wrapper around it, and whether it is compiled."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, got {type(model).__name__}. "
+            "The order is boost(model, optimizer)."
+        )
+    if isinstance(model, DistributedDataParallel):
+        bare, _, is_compiled = unwrapped(model.module)
+        return bare, model, is_compiled
+    if (inner := compiled_module(model)) is not None:
+        return *unwrapped(inner)[:2], True
+    _refuse_unsupported(model)
+    return model, None, False
+
+
+def _refuse_unsupported(model: nn.Module) -> None:
     if isinstance(model, nn.DataParallel | ScriptModule):
         raise ConfigError(
             f"A {type(model).__name__} cannot be boosted. Pass the plain module; "
@@ -26,8 +45,8 @@ def refuse_unsupported(model: nn.Module) -> None:
         )
 
 
-def refuse_late_sharding(model: nn.Module) -> None:
-    if sharded_modules(model):
+def refuse_late_sharding(attachment: Attachment) -> None:
+    if not attachment.is_sharded and sharded_modules(attachment.network):
         raise ConfigError(
             "The model was sharded after boost, so the optimizer holds parameters that it no "
             "longer has. Call fully_shard, then build the optimizer, then call boost."

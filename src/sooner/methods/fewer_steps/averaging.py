@@ -11,10 +11,14 @@ from torch.optim import swa_utils
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number
-from sooner.graph.nested import map_tensors, tensors_in
+from sooner.graph.pytree import map_tensors, tensors_in
 from sooner.graph.randomness import seeded
 from sooner.graph.sandbox import Inputs, device_of
-from sooner.runtime.method import Call, Method, Stage
+from sooner.runtime.events import Call
+from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    Part,
+)
 
 # Without a decay, the average reaches back over about this share of the updates so far.
 _REACH = 0.1
@@ -39,7 +43,7 @@ class Averaging(Method):
     stage = Stage.AVERAGING
     fails_when_sharded = "a sharded model cannot be copied to hold the average"
 
-    def __init__(self, decay: float | None = None) -> None:
+    def __init__(self, decay: Part | None = None) -> None:
         if decay is not None and real_number("averaging's decay", decay) >= 1:
             raise ConfigError(f"averaging's decay must be below 1, got {decay!r}.")
         self.decay = decay
@@ -48,7 +52,7 @@ class Averaging(Method):
         self._averages: dict[str, Tensor] = {}
         self._count = 0
         self._recent: deque[Inputs] = deque(maxlen=_KEPT_BATCHES)
-        self.watches_forward = _has_batch_statistics(self.engine.network)
+        self.watches_forward = _has_batch_statistics(self.context.model)
         reach = f"decay {self.decay}" if self.decay else f"over the last {_REACH:.0%} of updates"
         self.report_applied(f"{reach}; run.averaged() returns it as a model")
 
@@ -62,7 +66,7 @@ class Averaging(Method):
             self._recent.popleft()
 
     def after_update(self) -> None:
-        weights = {name: p.detach() for p, name in self.engine.trained_parameters().items()}
+        weights = {name: p.detach() for p, name in self.context.trained_parameters().items()}
         for name in weights.keys() - self._averages.keys():
             self._averages[name] = _precise(weights[name]).clone()
         decay = self.decay or self._count / (self._count + 1 / _REACH)
@@ -75,7 +79,7 @@ class Averaging(Method):
 
     @torch.no_grad()
     def averaged_model(self, batches: Iterable[Any] | None) -> nn.Module:
-        model = copy.deepcopy(self.engine.network)
+        model = copy.deepcopy(self.context.model)
         for name, parameter in model.named_parameters():
             parameter.grad = None
             if name in self._averages:
@@ -95,7 +99,7 @@ class Averaging(Method):
                     *map_tensors(lambda t: t.to(device), (batch.args, batch.kwargs))
                 ).copy()
 
-        with seeded(model, self.engine.seed):
+        with seeded(model, self.context.seed):
             swa_utils.update_bn(inputs(), _Caller(model))
         if not seen:
             raise ValueError(
@@ -107,7 +111,7 @@ class Averaging(Method):
         return {"count": self._count, "averages": dict(self._averages)}
 
     def check_state(self, state: dict[str, Any]) -> None:
-        shapes = {name: p.shape for name, p in self.engine.network.named_parameters()}
+        shapes = {name: p.shape for name, p in self.context.model.named_parameters()}
         misfits = [name for name, t in state["averages"].items() if shapes.get(name) != t.shape]
         if misfits or not isinstance(state["count"], int):
             raise ValueError(
@@ -116,7 +120,7 @@ class Averaging(Method):
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        named = dict(self.engine.network.named_parameters())
+        named = dict(self.context.model.named_parameters())
         self._count = state["count"]
         self._averages = {
             name: average.to(named[name].device, copy=True)

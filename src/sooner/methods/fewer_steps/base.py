@@ -1,24 +1,32 @@
-"""The base of methods that change the result, and that level "fast" chooses by structure."""
+"""The base of methods that change the result, and that level "fast" chooses by rules."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.optim import Optimizer
 
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import AUTO
 from sooner.errors import ConfigError
 from sooner.graph.trace import Trace
-from sooner.optim.learning_rates import PeakRate
+from sooner.optim.learning_rates import PeakLearningRate
 from sooner.optim.optimizers import innermost
-from sooner.runtime.method import Method
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.method import AUTO, Method
+from sooner.settings import (
+    Auto,
+)
 
 UNPROVEN_WHEN_PRETRAINED = "the weights are pretrained, and it has shown no gain in fine-tuning"
 
 
-class Elective(Method):
+class RuleBased(Method):
     """With `use="auto"` it acts only where it is known to pay. With True, wherever it can."""
 
+    levels: ClassVar[tuple[str, ...]] = ("fast",)
+    gives_way_to = ("dim_reduce",)
     watches_forward = True
+
+    @classmethod
+    def use_type(cls) -> Any:
+        return bool | Auto
 
     def __init__(self, use: Any = True) -> None:
         if use is not True and use != AUTO:
@@ -27,35 +35,25 @@ class Elective(Method):
             )
         self.use = use
 
-    @property
-    def is_automatic(self) -> bool:
-        return bool(self.use == AUTO)
-
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         """Get ready and call `report_applied`, or return the reason for standing aside."""
         raise NotImplementedError
 
-    def prepare(self, probe: Probe) -> None:
-        reason = probe.failure if probe.trace is None else self.plan(probe, probe.trace)
-        if reason := probe.agree(reason):
+    def prepare(self, dry_run: DryRun) -> None:
+        reason = dry_run.failure if dry_run.trace is None else self.plan(dry_run, dry_run.trace)
+        if reason := self.context.any_reason(reason):
             self.stand_aside(reason)
 
-    def stand_aside(self, reason: str) -> None:
-        if self.is_automatic:
-            self.applied, self.detail = False, reason
-        else:
-            self.report_skipped(reason)
 
-
-class InsideOptimizer(Elective):
+class InsideOptimizer(RuleBased):
     """Works within the optimizers that it knows, and follows the peak of their schedule."""
 
     def enter_optimizer(self, kinds: tuple[type[Optimizer], ...], names: str) -> None:
         """At set-up. With any other optimizer it stands aside for good."""
-        self._optimizer = innermost(self.engine.optimizer)
+        self._optimizer = innermost(self.context.optimizer)
         self.watches_forward = isinstance(self._optimizer, kinds)
         if self.watches_forward:
-            self._peak = PeakRate(self._optimizer)
+            self._peak = PeakLearningRate(self._optimizer)
         else:
             self.stand_aside(f"it works inside {names}, not {type(self._optimizer).__name__}")
 
@@ -64,7 +62,7 @@ class InsideOptimizer(Elective):
 
     def check_state(self, state: dict[str, Any]) -> None:
         if self.watches_forward:
-            PeakRate(self._optimizer).load_state_dict(state["peak"])
+            PeakLearningRate(self._optimizer).load_state_dict(state["peak"])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.watches_forward:

@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from sooner.autotune.probe import Probe
 from sooner.graph.blocks import branch_scales
 from sooner.graph.freshness import sign_of_training
 from sooner.graph.roles import normalized_embeddings
 from sooner.graph.trace import Trace
-from sooner.methods.fewer_steps.base import Elective
-from sooner.runtime.method import Call, Stage
+from sooner.methods.fewer_steps.base import RuleBased
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Call
+from sooner.runtime.method import Stage
 
 _BRANCH_SCALE, _EMBEDDING_SCALE = 0.2, 0.1
 
 
-class Initialisation(Elective):
+class Initialisation(RuleBased):
     """Shrinks the last norm scale of each residual branch, and unit-variance embeddings.
 
     It acts at the first training pass, so that it sees weights that were loaded after `boost`.
@@ -29,10 +30,10 @@ class Initialisation(Elective):
     def set_up(self) -> None:
         self._outcome: tuple[bool, str] | None = None
 
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._scales, self._embeddings = branch_scales(trace), normalized_embeddings(trace)
         # Asked before any weight changes, so that the verdict is on the user's own.
-        self._is_pretrained = self.engine.origin.is_pretrained
+        self._is_pretrained = self.context.is_pretrained
         return None
 
     def before_forward(self, call: Call) -> None:
@@ -44,13 +45,13 @@ class Initialisation(Elective):
 
     def _obstacle(self) -> str | None:
         # Checked anew, whatever the user said: trained weights must never be lost.
-        if self.engine.updates or self._is_pretrained or sign_of_training(self.engine.network):
+        if self.context.updates or self._is_pretrained or sign_of_training(self.context.model):
             return "the weights are trained"
         return None
 
     @torch.no_grad()
     def _shrink(self) -> str | None:
-        trained = self.engine.trained_parameters()
+        trained = self.context.trained_parameters()
         scales = [p for p in self._scales if p in trained and bool((p == 1).all())]
         tables = [p for p in self._embeddings if p in trained and _has_unit_variance(p)]
         if not scales and not tables:
@@ -74,7 +75,7 @@ class Initialisation(Elective):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._outcome = state["outcome"]
-        self.applied, self.detail = self._outcome or (None, Elective.detail)
+        self.applied, self.detail = self._outcome or (None, RuleBased.detail)
 
 
 def _has_unit_variance(table: nn.Parameter) -> bool:

@@ -10,15 +10,20 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from sooner.autotune.hardware import has_native_bfloat16
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, real_number
 from sooner.functional.orthogonal import orthogonalization_flops, orthogonalize
 from sooner.graph.roles import Weight, weights_in
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, InsideOptimizer
-from sooner.optim.learning_rates import rate_of
+from sooner.optim.learning_rates import learning_rate_of
 from sooner.optim.optimizers import Group
-from sooner.runtime.method import Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Stage
+from sooner.settings import (
+    BelowOne,
+    Positive,
+)
 from sooner.shards import laid_out_like, local, local_parts, whole
 
 # The peak rates for a run of `_USUAL_UPDATES`. Longer runs do best with smaller steps.
@@ -46,7 +51,7 @@ class Muon(InsideOptimizer):
     stage = Stage.UPDATE
 
     def __init__(
-        self, rate: float | None = None, momentum: float = _MOMENTUM, *, use: Any = True
+        self, rate: Positive | None = None, momentum: BelowOne = _MOMENTUM, *, use: Any = True
     ) -> None:
         super().__init__(use)
         self.rate = None if rate is None else real_number("muon's rate", rate)
@@ -58,8 +63,8 @@ class Muon(InsideOptimizer):
         self._weights: dict[Tensor, Weight] = {}
         self.enter_optimizer((SGD, Adam), "SGD, Adam and AdamW")
 
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
-        trained, everything = self.engine.trained_parameters(), weights_in(trace)
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
+        trained, everything = self.context.trained_parameters(), weights_in(trace)
         self._weights = {
             parameter: weight
             for parameter, weight in everything.items()
@@ -68,15 +73,15 @@ class Muon(InsideOptimizer):
         }
         if not self._weights:
             return "the model trains no weight matrix between its first layer and its head"
-        self._is_pretrained = self.engine.origin.is_pretrained
+        self._is_pretrained = self.context.is_pretrained
         if self.is_automatic and self._is_pretrained:
             return UNPROVEN_WHEN_PRETRAINED
         extra = sum(_flops(parameter, weight) for parameter, weight in self._weights.items()) / (
-            3 * self.engine.calls_per_update * max(1, sum(w.flops for w in everything.values()))
+            3 * self.context.calls_per_update * max(1, sum(w.flops for w in everything.values()))
         )
         if self.is_automatic and extra > _MOST_EXTRA_FLOPS:
             return f"with so small a batch it would add {extra:.0%} to an update's arithmetic"
-        self._has_bfloat16 = probe.agree(has_native_bfloat16(probe.device))
+        self._has_bfloat16 = self.context.broadcast(has_native_bfloat16(dry_run.device))
         dtypes = {str(self._dtype_for(*pair)) for pair in self._weights.items()}
         share = sum(p.numel() for p in self._weights) / sum(p.numel() for p in trained)
         self.report_applied(
@@ -117,7 +122,7 @@ class Muon(InsideOptimizer):
         on_sphere = weight.is_normalized and not self._is_pretrained
         directions = self._orthogonal(self._advance_momentum(batch, group), weight)
         rows, columns = _matrix_shape(batch[0], weight)
-        share = rate_of(group) / peak * (1 if group["maximize"] else -1)
+        share = learning_rate_of(group) / peak * (1 if group["maximize"] else -1)
         if on_sphere:
             return _turn(batch, directions, share * self._peak_rate(_NORMALIZED_RATE))
         if self.rate is None and self._is_pretrained and isinstance(self._optimizer, Adam):
@@ -125,13 +130,15 @@ class Muon(InsideOptimizer):
         else:
             size = self._peak_rate(_RATE) * math.sqrt(max(1, rows / columns))
         if group["weight_decay"]:
-            torch._foreach_mul_(local_parts(batch), 1 - rate_of(group) * group["weight_decay"])
+            torch._foreach_mul_(
+                local_parts(batch), 1 - learning_rate_of(group) * group["weight_decay"]
+            )
         torch._foreach_add_(local_parts(batch), _own_parts(batch, directions), alpha=share * size)
 
     def _peak_rate(self, usual: float) -> float:
         if self.rate is not None:
             return self.rate
-        budget = self.engine.budget
+        budget = self.context.budget
         updates = max(budget.expected_updates or 2 * budget.updates, _USUAL_UPDATES / 2)
         return float(usual * (updates / _USUAL_UPDATES) ** _LENGTH_EXPONENT)
 

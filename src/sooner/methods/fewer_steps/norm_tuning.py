@@ -1,19 +1,24 @@
 """Fine-tuning that leans on the norm layers, which adapt a trained network cheaply."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, real_number
 from sooner.graph.roles import is_convolutional, norm_layers, weights_in
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import InsideOptimizer
 from sooner.optim.learning_rates import scale_step
-from sooner.runtime.method import Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Stage
+from sooner.settings import (
+    BelowOne,
+)
 from sooner.shards import whole
 
 # At the schedule's peak, a step moves a norm by at most this share of the usual scale.
@@ -32,7 +37,13 @@ class NormTuning(InsideOptimizer):
     stage = Stage.FREEZING
     freezes = saves_traffic = True
 
-    def __init__(self, factor: float = 20.0, depth: float = 0.6, *, use: Any = True) -> None:
+    def __init__(
+        self,
+        factor: Annotated[float, Field(ge=1)] = 20.0,
+        depth: BelowOne = 0.6,
+        *,
+        use: Any = True,
+    ) -> None:
         super().__init__(use)
         self.factor = real_number("norm_tuning's factor", factor)
         self.depth = real_number("norm_tuning's depth", depth, zero_allowed=True)
@@ -47,10 +58,10 @@ class NormTuning(InsideOptimizer):
         self._usual_scale: float | None = None
         self.enter_optimizer((Adam,), "Adam and AdamW")
 
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
-        if self.is_automatic and not self.engine.origin.is_pretrained:
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
+        if self.is_automatic and not self.context.is_pretrained:
             return "the weights are fresh"
-        trained = self.engine.trained_parameters()
+        trained = self.context.trained_parameters()
         layers = [layer for layer in norm_layers(trace) if layer[0] in trained]
         if not layers:
             return "the model trains no norm layer"
@@ -59,7 +70,9 @@ class NormTuning(InsideOptimizer):
             return "it has shown a gain in convolutional networks only"
         self._norms = [p for layer in layers for p in layer if p in trained]
         if self._usual_scale is None:
-            self._usual_scale = probe.agree(_root_mean_square([layer[0] for layer in layers]))
+            self._usual_scale = self.context.broadcast(
+                _root_mean_square([layer[0] for layer in layers])
+            )
         remaining, self._resting = self.depth * sum(w.flops for w in weights.values()), []
         for parameter, weight in weights.items():
             remaining -= weight.flops
@@ -73,7 +86,7 @@ class NormTuning(InsideOptimizer):
         return None
 
     def frozen_parameters(self) -> Sequence[nn.Parameter]:
-        return self._resting if self.applied and self.engine.updates % _PERIOD else ()
+        return self._resting if self.applied and self.context.updates % _PERIOD else ()
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         if self.applied and self._usual_scale is not None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +9,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner._torch_private import is_batch_norm
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, real_number
 from sooner.graph.roles import Weight, is_convolutional, weights_in
 from sooner.graph.trace import Trace
-from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, Elective
+from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, RuleBased
 from sooner.optim.learning_rates import scale_step
 from sooner.optim.optimizers import runs_line_search
-from sooner.runtime.method import Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Stage
+from sooner.settings import (
+    Part,
+)
 
 # The share of a run over which a layer's rate falls to zero.
 _ANNEALING = 0.15
@@ -36,7 +39,7 @@ class _Section:
     norms: list[nn.Module] = field(default_factory=list)
 
 
-class ProgressiveFreezing(Elective):
+class ProgressiveFreezing(RuleBased):
     """Stops the first layers at the share `start` of the run, and later ones one after another.
 
     By the end, the frozen prefix holds the share `depth` of the model's arithmetic.
@@ -47,7 +50,7 @@ class ProgressiveFreezing(Elective):
     freezes = saves_traffic = True
     follows_budget = True
 
-    def __init__(self, start: float = 0.55, depth: float = 0.75, *, use: Any = True) -> None:
+    def __init__(self, start: Part = 0.55, depth: Part = 0.75, *, use: Any = True) -> None:
         super().__init__(use)
         self.start, self.depth = real_number("start", start), real_number("depth", depth)
         if max(self.start, self.depth) >= 1:
@@ -57,17 +60,17 @@ class ProgressiveFreezing(Elective):
             )
 
     def set_up(self) -> None:
-        self.engine.budget.require(self.name)
-        self._installed = self.engine.cleanup.enter_context(ExitStack())
+        self.context.budget.require(self.name)
+        self._installed = self.context.until_removal()
         self._sections: list[_Section] = []
 
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._installed.close()
-        if runs_line_search(self.engine.optimizer):
+        if runs_line_search(self.context.optimizer):
             return "a line search moves all weights together"
         weights = weights_in(trace)
         if self.is_automatic:
-            if self.engine.origin.is_pretrained:
+            if self.context.is_pretrained:
                 return UNPROVEN_WHEN_PRETRAINED
             if not is_convolutional(weights):
                 return "it has shown a gain in convolutional networks only"
@@ -77,16 +80,16 @@ class ProgressiveFreezing(Elective):
         for section in self._sections:
             for norm in section.norms:
                 around = functools.partial(self._run_norm, section, norm)
-                self._installed.callback(self.engine.passes.intercept(norm, around))
+                self._installed.callback(self.context.intercept(norm, around))
         count = sum(len(section.parameters) for section in self._sections)
         self.report_applied(
-            f"{count} of {len(self.engine.trained_parameters())} tensors stop, in "
+            f"{count} of {len(self.context.trained_parameters())} tensors stop, in "
             f"{len(self._sections)} stages from {self._sections[0].stops_at:.0%} of the run on"
         )
         return None
 
     def _cut(self, trace: Trace, weights: dict[nn.Parameter, Weight]) -> list[_Section]:
-        trained = self.engine.trained_parameters()
+        trained = self.context.trained_parameters()
         # What the user froze before the first trained layer has no backward pass to save.
         first = next((i for i, p in enumerate(weights) if p in trained), 0)
         flops = {p: weight.flops for p, weight in list(weights.items())[first:]}
@@ -110,7 +113,7 @@ class ProgressiveFreezing(Elective):
         return [section for section in sections if section.parameters]
 
     def _is_frozen(self, section: _Section) -> bool:
-        return bool(self.applied) and section.stops_at <= self.engine.budget.progress < 1
+        return bool(self.applied) and section.stops_at <= self.context.budget.progress < 1
 
     def frozen_parameters(self) -> Sequence[nn.Parameter]:
         return [p for s in self._sections if self._is_frozen(s) for p in s.parameters]
@@ -134,12 +137,12 @@ class ProgressiveFreezing(Elective):
 
     def _has_settled(self, norm: Any) -> bool:
         """Whether its running statistics are those of the weights that it stopped with."""
-        passes = (self.engine.budget.expected_updates or 0) * self.engine.calls_per_update
+        passes = (self.context.budget.expected_updates or 0) * self.context.calls_per_update
         return bool((1 - (norm.momentum or 0)) ** (_ANNEALING * passes) < _MOST_STALE)
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         for section in self._sections if self.applied else ():
-            remaining = section.stops_at - self.engine.budget.progress
+            remaining = section.stops_at - self.context.budget.progress
             if 0 < remaining < _ANNEALING:
                 scale_step(update.scope, section.parameters, remaining / _ANNEALING)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,14 +9,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sooner._torch_private import is_batch_norm
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, real_number, summarize
 from sooner.functional.resizing import shrink_images, shrink_positions
 from sooner.graph.images import ImageEntry, find_image_entry
-from sooner.graph.nested import map_tensors, tensors_in
+from sooner.graph.pytree import map_tensors, tensors_in
 from sooner.graph.trace import Trace
-from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, Elective
-from sooner.runtime.method import Call, Stage
+from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, RuleBased
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Call
+from sooner.runtime.method import Stage
+from sooner.settings import (
+    Part,
+    PositiveShare,
+)
 
 Size = tuple[int, int]
 
@@ -52,7 +56,7 @@ class _FittedPositions(TorchFunctionMode):
         return table
 
 
-class Resizing(Elective):
+class Resizing(RuleBased):
     """Trains at `smallest` times the images' size, then halfway to it, and at last at full size.
 
     `until` is the share of the run after which images keep their size.
@@ -62,7 +66,9 @@ class Resizing(Elective):
     stage = Stage.INPUTS
     follows_budget = True
 
-    def __init__(self, smallest: float = 0.5, until: float = 0.75, *, use: Any = True) -> None:
+    def __init__(
+        self, smallest: Part = 0.5, until: PositiveShare = 0.75, *, use: Any = True
+    ) -> None:
         super().__init__(use)
         self.smallest, self.until = real_number("smallest", smallest), real_number("until", until)
         if self.smallest >= 1 or self.until > 1:
@@ -72,20 +78,20 @@ class Resizing(Elective):
             )
 
     def set_up(self) -> None:
-        self.engine.budget.require(self.name)
-        self._installed = self.engine.cleanup.enter_context(ExitStack())
+        self.context.budget.require(self.name)
+        self._installed = self.context.until_removal()
         self._scales: tuple[float, ...] = ()
         # The present pass's scale, and the size that it gave.
         self._scale, self._size = 1.0, (0, 0)
         # Updates at full size since the last one on small images, while statistics catch up.
         self._since_small: int | None = None
 
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._installed.close()
         entry = find_image_entry(trace)
         if isinstance(entry, str):
             return entry
-        if self.is_automatic and self.engine.origin.is_pretrained:
+        if self.is_automatic and self.context.is_pretrained:
             return UNPROVEN_WHEN_PRETRAINED
         self._entry: ImageEntry = entry
         # The coarsest feature map keeps 2×2 cells, or its kernels' outer taps would stop learning.
@@ -94,13 +100,13 @@ class Resizing(Elective):
         if smallest > 0.9:
             return f"its {_pixels(entry.size)} images are as small as this model can use"
         self._scales = (smallest, (1 + smallest) / 2)
-        full = _output_shapes(probe, [])
+        full = _output_shapes(dry_run, [])
         objections = []
         # The first layer comes after a model's own conversion of its input, and its size check.
         for at_first_layer in (False, True):
             self._at_first_layer = at_first_layer
             self._install()
-            if not (objection := self._objection(probe, full)):
+            if not (objection := self._objection(dry_run, full)):
                 sizes = dict.fromkeys(self._size_at(entry.size, scale) for scale in self._scales)
                 self.report_applied(
                     f"{', then '.join(map(_pixels, sizes))}; full size from {self.until:.0%} on"
@@ -115,17 +121,17 @@ class Resizing(Elective):
 
     def _install(self) -> None:
         self._installed.close()
-        intercept, entry = self.engine.passes.intercept, self._entry
+        intercept, entry = self.context.intercept, self._entry
         for module in entry.position_adders:
             self._installed.callback(intercept(module, self._with_fitted_positions))
         if self._at_first_layer:
             self._installed.callback(intercept(entry.layer, self._with_smaller_images))
 
-    def _objection(self, probe: Probe, full: list[torch.Size]) -> str | None:
+    def _objection(self, dry_run: DryRun, full: list[torch.Size]) -> str | None:
         try:
             for scale in self._scales:
                 self._scale, self._size = scale, (0, 0)
-                if _output_shapes(probe, [self]) != full:
+                if _output_shapes(dry_run, [self]) != full:
                     return "the shape of the model's output depends on the size of its images"
                 if self._size == (0, 0):
                     return _NOT_AN_INPUT
@@ -136,18 +142,18 @@ class Resizing(Elective):
         return None
 
     def before_forward(self, call: Call) -> None:
-        if not call.rehearsing:
-            self._scale = self._scale_at(self.engine.budget.progress) if self.applied else 1.0
+        if not call.is_dry_run:
+            self._scale = self._scale_at(self.context.budget.progress) if self.applied else 1.0
         call.is_temporary |= self._scale < 1
         if self._scale < 1 and not self._at_first_layer:
             call.args, call.kwargs = map_tensors(self._smaller, (call.args, call.kwargs))
-        if self._scale == 1 and self._since_small is not None and not call.rehearsing:
+        if self._scale == 1 and self._since_small is not None and not call.is_dry_run:
             self._forget_small_statistics(call, 1 / (self._since_small + 1))
 
     def _forget_small_statistics(self, call: Call, momentum: float) -> None:
         """BatchNorm would take tens of steps for that, which a short run does not have left."""
         call.is_temporary = True
-        for norm in filter(is_batch_norm, self.engine.network.modules()):
+        for norm in filter(is_batch_norm, self.context.model.modules()):
             if isinstance(own := norm.momentum, float) and 0 < own < momentum:
                 call.scope.callback(setattr, norm, "momentum", own)
                 vars(norm)["momentum"] = momentum
@@ -199,8 +205,8 @@ class Resizing(Elective):
         return None
 
 
-def _output_shapes(probe: Probe, methods: Sequence[Resizing]) -> list[torch.Size]:
-    return probe.forward(methods, lambda output: [tensor.shape for tensor in tensors_in(output)])
+def _output_shapes(dry_run: DryRun, methods: Sequence[Resizing]) -> list[torch.Size]:
+    return dry_run.forward(methods, lambda output: [tensor.shape for tensor in tensors_in(output)])
 
 
 def _pixels(size: Sequence[int]) -> str:

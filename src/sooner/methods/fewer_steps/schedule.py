@@ -5,16 +5,21 @@ from typing import Any
 from torch.optim import Optimizer
 
 from sooner.errors import ConfigError, real_number
-from sooner.methods.fewer_steps.base import Elective
-from sooner.optim.learning_rates import rate_of
+from sooner.methods.fewer_steps.base import RuleBased
+from sooner.optim.learning_rates import learning_rate_of
 from sooner.optim.optimizers import override, runs_line_search
-from sooner.runtime.method import Stage, Update
+from sooner.runtime.events import Update
+from sooner.runtime.method import Stage
+from sooner.settings import (
+    PositiveShare,
+    Share,
+)
 
 # Rates stay above this share, so that a loop that runs past its budget still learns.
 _FLOOR = 0.02
 
 
-class Schedule(Elective):
+class Schedule(RuleBased):
     """Warms up over the share `warm_up` of the run, holds, and decays linearly over `decay`.
 
     It scales the rates for the length of each `step()`; the optimizer's groups keep yours.
@@ -26,7 +31,9 @@ class Schedule(Elective):
     watches_forward = False
     follows_budget = True
 
-    def __init__(self, warm_up: float = 0.05, decay: float = 0.7, *, use: Any = True) -> None:
+    def __init__(
+        self, warm_up: Share = 0.05, decay: PositiveShare = 0.7, *, use: Any = True
+    ) -> None:
         super().__init__(use)
         self.warm_up = real_number("warm_up", warm_up, zero_allowed=True)
         self.decay = real_number("decay", decay)
@@ -37,11 +44,11 @@ class Schedule(Elective):
             )
 
     def set_up(self) -> None:
-        self.engine.budget.require(self.name)
+        self.context.budget.require(self.name)
         self._first_rates: list[float] | None = None
         self._gave_way = False
-        groups = self.engine.optimizer.param_groups
-        if runs_line_search(self.engine.optimizer) or any(g.get("lr") is None for g in groups):
+        groups = self.context.optimizer.param_groups
+        if runs_line_search(self.context.optimizer) or any(g.get("lr") is None for g in groups):
             return self.stand_aside("the optimizer finds its own rate")
         self.report_applied(
             f"warm-up over {self.warm_up:.0%} of the run, linear decay over the last "
@@ -56,12 +63,12 @@ class Schedule(Elective):
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         if not self.applied:
             return
-        rates = [rate_of(group) for group in optimizer.param_groups]
+        rates = [learning_rate_of(group) for group in optimizer.param_groups]
         self._first_rates = self._first_rates or rates
         self._watch_for_own_schedule()
         if not self.applied:
             return
-        factor = self.factor(self.engine.budget.progress)
+        factor = self.factor(self.context.budget.progress)
         for index, (group, rate) in enumerate(zip(optimizer.param_groups, rates, strict=True)):
             if self.is_automatic and index < len(self._first_rates):
                 # A drop of the loop's own that comes late is not applied on top of this decay.
@@ -73,11 +80,11 @@ class Schedule(Elective):
     def _watch_for_own_schedule(self) -> None:
         if not self.is_automatic:
             return
-        groups = self.engine.optimizer.param_groups
+        groups = self.context.optimizer.param_groups
         changed = any(
-            rate_of(g) != r for g, r in zip(groups, self._first_rates or (), strict=False)
+            learning_rate_of(g) != r for g, r in zip(groups, self._first_rates or (), strict=False)
         )
-        is_decaying = self.engine.budget.progress > 1 - self.decay
+        is_decaying = self.context.budget.progress > 1 - self.decay
         has_scheduler = any("initial_lr" in group for group in groups)
         self._gave_way |= has_scheduler or (changed and not is_decaying)
         if self._gave_way:

@@ -2,25 +2,26 @@
 
 from torch.optim import Adam, Optimizer
 
-from sooner.autotune.probe import Probe
 from sooner.graph.trace import Trace
-from sooner.methods.fewer_steps.base import Elective
+from sooner.methods.fewer_steps.base import RuleBased
 from sooner.optim.optimizers import innermost, override
-from sooner.runtime.method import Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Stage
 
 # The average of the gradients spans at most this share of the run.
 _LONGEST_MEMORY = 0.02
 _LEAST_BETA = 0.5
 
 
-class ShortMomentum(Elective):
+class ShortMomentum(RuleBased):
     """Lowers Adam's first beta in runs of under 500 updates. The optimizer's groups keep yours."""
 
     name = "short_momentum"
     stage = Stage.SCHEDULE
 
     def set_up(self) -> None:
-        optimizer, steps = innermost(self.engine.optimizer), self.engine.budget.total_steps
+        optimizer, steps = innermost(self.context.optimizer), self.context.budget.total_steps
         self.watches_forward = False
         if not isinstance(optimizer, Adam):
             kind = type(optimizer).__name__
@@ -32,8 +33,8 @@ class ShortMomentum(Elective):
             return self.stand_aside(f"your momentum suits a run of {steps:,} updates")
         self.watches_forward = True
 
-    def plan(self, probe: Probe, trace: Trace) -> str | None:
-        if self.is_automatic and not self.engine.origin.is_pretrained:
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
+        if self.is_automatic and not self.context.is_pretrained:
             return "the weights are fresh"
         self.report_applied(f"Adam's first beta is at most {self._beta:.2f}")
         return None

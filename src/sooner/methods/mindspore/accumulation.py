@@ -1,6 +1,7 @@
 """Gradient accumulation, hidden inside `optimizer.step()`."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -9,8 +10,17 @@ from torch import Tensor
 from sooner.distributed.collectives import is_distributed
 from sooner.errors import ConfigError, warn, whole_number
 from sooner.optim.optimizers import is_wrapped, parameters_of, runs_line_search
-from sooner.runtime.method import Method, Stage, Update
+from sooner.runtime.events import Update
+from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    Int,
+    Section,
+)
 from sooner.shards import laid_out_like, whole
+
+
+class AccumulationSection(Section):
+    grad_accumulation_step: Int = 1
 
 
 class Accumulation(Method):
@@ -21,7 +31,15 @@ class Accumulation(Method):
 
     name = "grad_accumulation"
     stage = Stage.ACCUMULATION
+    section, has_switch = AccumulationSection, True
     saves_traffic = True
+
+    @classmethod
+    def from_config(
+        cls, config: Any, *, in_level: bool, switched_on: Collection[str]
+    ) -> Self | None:
+        is_on = cls.name in switched_on
+        return cls(config.grad_accumulation.grad_accumulation_step) if is_on else None
 
     def __init__(self, window: int) -> None:
         self.window = whole_number("grad_accumulation_step", window)
@@ -34,13 +52,13 @@ class Accumulation(Method):
         self._warned = False
         if self.window <= 1:
             return self.report_skipped(f"grad_accumulation_step is {self.window}; set 2 or more")
-        if runs_line_search(self.engine.optimizer):
+        if runs_line_search(self.context.optimizer):
             raise ConfigError(
                 "A line search, as in L-BFGS, cannot use accumulated gradients. "
                 "Sum the micro-batches inside its closure instead."
             )
         self._refuse_outer_wrapper()
-        self.engine.calls_per_update = self.window
+        self.calls_per_update = self.window
         self.report_applied(f"one update for every {self.window} calls of step()")
 
     def has_partial_update(self) -> bool:
@@ -61,10 +79,10 @@ class Accumulation(Method):
             for parameter, mean in self._sums.items():
                 parameter.grad = mean
             self._sums, self._calls = {}, 0
-            self.engine.exchange.average_window()
+            update.needs_averaging = True
 
     def _refuse_outer_wrapper(self) -> None:
-        if is_wrapped(self.engine.optimizer):
+        if is_wrapped(self.context.optimizer):
             raise ConfigError(
                 "The boosted optimizer sits inside a wrapper such as LARS, which would rescale "
                 "each micro-batch. Wrap first, and pass the wrapper to boost."
@@ -72,7 +90,7 @@ class Accumulation(Method):
 
     def _collect(self) -> None:
         sums, gradients = [], []
-        for parameter in parameters_of(self.engine.optimizer):
+        for parameter in parameters_of(self.context.optimizer):
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 continue
@@ -87,7 +105,7 @@ class Accumulation(Method):
 
     def _watch_rates(self) -> None:
         """One change of rate inside a window may be an epoch's end. Two in close order are not."""
-        rates = [group.get("lr") for group in self.engine.optimizer.param_groups]
+        rates = [group.get("lr") for group in self.context.optimizer.param_groups]
         # Reading a rate that lives on a GPU would wait for the device.
         readable = [float(r) for r in rates if r is not None and getattr(r, "is_cpu", True)]
         self._calls_since_early_change += 1
@@ -102,10 +120,10 @@ class Accumulation(Method):
         self._rates = readable
 
     def state_dict(self) -> dict[str, Any]:
-        parameters = enumerate(parameters_of(self.engine.optimizer))
+        parameters = enumerate(parameters_of(self.context.optimizer))
         sums = {index: whole(self._sums[p]) for index, p in parameters if p in self._sums}
         state = {"window": self.window, "calls": self._calls, "sums": sums}
-        is_own = self._calls and self.engine.exchange.is_in_charge
+        is_own = self._calls and self.context.has_own_gradients
         return {**state, "rank": dist.get_rank()} if is_own else state
 
     def check_state(self, state: dict[str, Any]) -> None:
@@ -115,7 +133,7 @@ class Accumulation(Method):
                 f"{state['window']}, but this run uses {self.window}. Resume with "
                 f"{state['window']}, or call run.flush() before saving."
             )
-        shapes = dict(enumerate(p.shape for p in parameters_of(self.engine.optimizer)))
+        shapes = dict(enumerate(p.shape for p in parameters_of(self.context.optimizer)))
         if any(shapes.get(index) != total.shape for index, total in state["sums"].items()):
             raise ValueError(
                 "The checkpoint's accumulated gradients do not fit this optimizer's parameters. "
@@ -123,7 +141,7 @@ class Accumulation(Method):
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        parameters = parameters_of(self.engine.optimizer)
+        parameters = parameters_of(self.context.optimizer)
         self._calls, self._rates = state["calls"], None
         self._sums = {
             parameters[i]: laid_out_like(parameters[i], total.to(parameters[i].dtype, copy=True))

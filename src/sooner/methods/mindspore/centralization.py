@@ -1,20 +1,24 @@
 """Gradient centralization (Yong et al., arXiv 2004.01461)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, whole_number
 from sooner.functional.normalization import centralize, has_slices
 from sooner.graph.trace import Trace
 from sooner.graph.weights import axes_by_type, axes_by_use
 from sooner.optim.optimizers import gradient_decay, runs_line_search
-from sooner.runtime.method import Method, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Method
+from sooner.settings import (
+    Indices,
+)
 from sooner.shards import local, local_slice_means
 
 
@@ -25,34 +29,42 @@ class Centralization(Method):
     """
 
     name = "centralization"
+    gives_way_to = ("dim_reduce",)
 
-    def __init__(self, groups: Sequence[int] | None = None) -> None:
+    @classmethod
+    def from_config(
+        cls, config: Any, *, in_level: bool, switched_on: Collection[str]
+    ) -> Self | None:
+        with_less_bn = "less_bn" in switched_on and config.less_bn.gc_flag
+        return super().from_config(config, in_level=with_less_bn, switched_on=switched_on)
+
+    def __init__(self, groups: Indices | None = None) -> None:
         self.groups = None if groups is None else [whole_number("groups", g, 0) for g in groups]
 
     def set_up(self) -> None:
         self._axes: dict[Tensor, int] = {}
-        count = len(self.engine.optimizer.param_groups)
+        count = len(self.context.optimizer.param_groups)
         if any(index >= count for index in self.groups or ()):
             raise ConfigError(
                 f"centralization names the groups {self.groups}, but the optimizer has {count}. "
                 f"Use indices from 0 to {count - 1}."
             )
-        if runs_line_search(self.engine.optimizer):
+        if runs_line_search(self.context.optimizer):
             return self.report_skipped("a line search needs the true gradient")
         self.watches_forward = self.needs_trace()
         self._select(None)
 
-    def prepare(self, probe: Probe) -> None:
-        self._select(probe.trace or Trace())
+    def prepare(self, dry_run: DryRun) -> None:
+        self._select(dry_run.trace or Trace())
 
     def needs_trace(self) -> bool:
-        model = self.engine.network
+        model = self.context.model
         known = axes_by_type(model)
         return any(is_lazy(p) or (p.dim() > 1 and p not in known) for p in model.parameters())
 
     def output_axes(self, trace: Trace | None) -> dict[nn.Parameter, int | None]:
         """Until a pass shows how it is used, a tensor of no known layer is read row by row."""
-        model = self.engine.network
+        model = self.context.model
         unknown = axes_by_use(trace) if trace else dict.fromkeys(model.parameters(), 0)
         return {**unknown, **axes_by_type(model)}
 
@@ -69,7 +81,7 @@ class Centralization(Method):
             self.report_skipped("no linear, embedding or ungrouped convolution weight is trained")
 
     def _groups(self) -> list[dict[str, Any]]:
-        groups = self.engine.optimizer.param_groups
+        groups = self.context.optimizer.param_groups
         return groups if self.groups is None else [groups[i] for i in sorted(set(self.groups))]
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:

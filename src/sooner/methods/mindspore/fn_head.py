@@ -1,6 +1,7 @@
 """The FN head: the last linear layer compares directions only."""
 
 from collections.abc import Collection
+from typing import Any, Self
 
 from torch import nn
 
@@ -34,30 +35,37 @@ class FNHead(Method):
 
     name = "fn_head"
     stage = Stage.SURGERY
+    section, part_of, gives_way_to = None, "less_bn", ("dim_reduce",)
     fails_when_sharded = "it replaces layers. Apply sooner.compat.LessBN before fully_shard"
 
+    @classmethod
+    def from_config(
+        cls, config: Any, *, in_level: bool, switched_on: Collection[str]
+    ) -> Self | None:
+        return cls() if "less_bn" in switched_on and config.less_bn.fn_flag else None
+
     def set_up(self) -> None:
-        engine, model = self.engine, self.engine.network
+        context, model = self.context, self.context.model
         if not has_cosine_head(model):
             head = self.find_head(model)
-            obstacle = head_obstacle(model, head, engine.trained_parameters())
+            obstacle = head_obstacle(model, head, context.trained_parameters())
             if obstacle or head is None:
                 return self.report_skipped(str(obstacle))
-            if not takes_vectors(engine.optimizer):
+            if not takes_vectors(context.optimizer):
                 return self.report_skipped("the optimizer cannot train the head's multiplier")
             self.replace(head)
         name = next(n for n, module in model.named_modules() if isinstance(module, CosineHead))
         self.report_applied(f"{name!r} is a cosine head")
 
     def replace(self, head: nn.Linear) -> None:
-        self.engine.operate(self.name, {head: CosineHead(head)})
-        confirm_runs_after(self.name, self.engine.network, self.engine.example)
+        self.context.replace_modules({head: CosineHead(head)})
+        confirm_runs_after(self.name, self.context.model, self.context.example)
 
     def find_head(self, model: nn.Module) -> nn.Linear | None:
         """The linear layer that runs last, if no other layer with weights follows it."""
         if not any(isinstance(module, nn.Linear) for module in model.modules()):
             return None
-        _, trace = trace_example(model, model.forward, self.engine.example, evaluating=True)
+        _, trace = trace_example(model, model.forward, self.context.example, evaluating=True)
         for op in reversed(trace.ops):
             if isinstance(op.module, nn.Linear):
                 return op.module

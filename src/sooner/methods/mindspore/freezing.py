@@ -1,19 +1,26 @@
 """MindSpore's gradient freezing: on some updates the backward pass stops short."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, suggest, warn
 from sooner.functional import FreezeSchedule, first_trained_indices
-from sooner.graph.nested import map_tensors
+from sooner.graph.pytree import map_tensors
 from sooner.layers import RemovedNorm
 from sooner.optim.optimizers import parameters_of, runs_line_search
-from sooner.runtime.method import Method, Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    Count,
+    Int,
+    Share,
+)
 from sooner.shards import laid_out_like, whole
 
 _STATE_MODES = ("shared", "per_depth")
@@ -58,7 +65,7 @@ class Freezing(Method):
         optimizer.state.update(incoming)
 
     def state_dict(self) -> dict[str, Any]:
-        indices = {p: i for i, p in enumerate(parameters_of(self.engine.optimizer))}
+        indices = {p: i for i, p in enumerate(parameters_of(self.context.optimizer))}
         per_depth = {
             depth: {indices[p]: map_tensors(whole, state) for p, state in states.items()}
             for depth, states in self._states.items()
@@ -73,7 +80,7 @@ class Freezing(Method):
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        parameters = parameters_of(self.engine.optimizer)
+        parameters = parameters_of(self.context.optimizer)
         self._states = {
             depth: {parameters[i]: _beside(parameters[i], saved) for i, saved in states.items()}
             for depth, states in state["per_depth"].items()
@@ -97,13 +104,21 @@ class GradientFreezing(Freezing):
     `total_steps` is the schedule's length; `boost`'s own `total_steps` overrides it.
     """
 
+    levels, gives_way_to = ("O1", "O2"), ("dim_reduce",)
+    section_title, has_switch = "FreezeSection", True
+
+    @classmethod
+    def check_section(cls, section: Any) -> None:
+        if section.freeze_type == 0 and section.freeze_p == 1:
+            raise ValueError("freeze_p = 1 makes the cycle of freeze_type 0 endless; lower it")
+
     def __init__(
         self,
-        param_groups: int = 10,
-        freeze_type: int = 1,
-        freeze_p: float = 0.7,
-        total_steps: int = 65536,
-        optimizer_state: str = "shared",
+        param_groups: Count = 10,
+        freeze_type: Annotated[Int, Field(ge=0, le=1)] = 1,
+        freeze_p: Share = 0.7,
+        total_steps: Count = 65536,
+        optimizer_state: Literal["shared", "per_depth"] = "shared",
     ) -> None:
         super().__init__(optimizer_state)
         self._schedule = FreezeSchedule(param_groups, freeze_type, freeze_p, total_steps)
@@ -111,41 +126,42 @@ class GradientFreezing(Freezing):
 
     def set_up(self) -> None:
         super().set_up()
-        self._seed = self.engine.seed
+        self._seed = self.context.seed
         self._order: list[str | None] | None = None
-        self._warned = False
-        if runs_line_search(self.engine.optimizer):
+        self._warned = self._is_reentrant = False
+        if runs_line_search(self.context.optimizer):
             self.watches_forward = False
             return self.report_skipped("a line search moves all weights together")
-        if not any(map(is_lazy, self.engine.network.parameters())):
+        if not any(map(is_lazy, self.context.model.parameters())):
             self._form_groups(self._registration_order())
 
     def shared_settings(self) -> dict[str, Any]:
         schedule = {"freeze_type": self._schedule.kind, "freeze_p": self._schedule.full_share}
         return super().shared_settings() | schedule
 
-    def prepare(self, probe: Probe) -> None:
-        order = self._order or self._execution_order(probe)
-        self._order, self._seed = probe.agree((order, self._seed))
+    def prepare(self, dry_run: DryRun) -> None:
+        self._is_reentrant = bool(dry_run.trace and dry_run.trace.reentrant)
+        order = self._order or self._execution_order(dry_run)
+        self._order, self._seed = self.context.broadcast((order, self._seed))
         self._form_groups(self._order or [])
 
     def _registration_order(self) -> list[str | None]:
         """Names of the trained parameters. None marks a parameter that LessBN has removed."""
-        model = self.engine.network
+        model = self.context.model
         entries: list[nn.Module | nn.Parameter] = []
         for module in model.modules():
             entries += [module, *module.parameters(recurse=False)]
         return self._names(list(dict.fromkeys(entries)))
 
-    def _execution_order(self, probe: Probe) -> list[str | None]:
+    def _execution_order(self, dry_run: DryRun) -> list[str | None]:
         """A parameter that the pass did not use is never frozen."""
-        if probe.trace is None:
-            warn(f"grad_freeze goes by registration order, since {probe.failure}.")
+        if dry_run.trace is None:
+            warn(f"grad_freeze goes by registration order, since {dry_run.failure}.")
             return self._registration_order()
-        return self._names(probe.trace.timeline)
+        return self._names(dry_run.trace.timeline)
 
     def _names(self, timeline: Sequence[nn.Module | nn.Parameter]) -> list[str | None]:
-        names = self.engine.trained_parameters()
+        names = self.context.trained_parameters()
         order: list[str | None] = []
         for entry in timeline:
             if isinstance(entry, RemovedNorm):
@@ -155,12 +171,12 @@ class GradientFreezing(Freezing):
         return order
 
     def _form_groups(self, order: list[str | None]) -> None:
-        named = dict(self.engine.network.named_parameters())
+        named = dict(self.context.model.named_parameters())
         may_open = [name is not None and named[name].dim() >= 2 for name in order]
         starts = first_trained_indices(may_open, self.param_groups)
         self.frozen_by_depth = [[named[name] for name in order[:start] if name] for start in starts]
         old = self._schedule
-        total_steps = self.engine.budget.total_steps or self.total_steps
+        total_steps = self.context.budget.total_steps or self.total_steps
         self._schedule = FreezeSchedule(
             len(starts), old.kind, old.full_share, total_steps, self._seed
         )
@@ -174,19 +190,19 @@ class GradientFreezing(Freezing):
                 f"{self.param_groups}, so {len(starts)} groups are used."
             )
         detail = f"{len(starts)} depths; {1 - old.full_share:.0%} of updates freeze a prefix"
-        if self.engine.passes.frozen.saves_less:
+        if self._is_reentrant:
             detail += "; reentrant checkpointing limits the saving, so set use_reentrant=False"
         self.report_applied(detail)
 
     def depth(self) -> int:
-        return self._schedule[self.engine.updates]
+        return self._schedule[self.context.updates]
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "seed": self._seed, "order": self._order}
 
     def check_state(self, state: dict[str, Any]) -> None:
         super().check_state(state)
-        names = dict(self.engine.network.named_parameters())
+        names = dict(self.context.model.named_parameters())
         if unknown := [name for name in state.get("order") or () if name and name not in names]:
             raise ValueError(
                 f"The checkpoint's freezing groups hold {unknown[0]!r}, which this model lacks. "

@@ -10,6 +10,9 @@ from sooner.graph.blocks import removable_norms
 from sooner.graph.examples import confirm_runs_after, trace_example
 from sooner.layers import RemovedNorm
 from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    Section,
+)
 
 
 def plan_removal(
@@ -26,18 +29,27 @@ def plan_removal(
     }
 
 
+class LessBNSection(Section):
+    """Whether it brings the FN head and gradient centralization along."""
+
+    fn_flag: bool = True
+    gc_flag: bool = True
+
+
 class LessBN(Method):
     """Changes the function and the state-dict keys, so it is for training from scratch."""
 
     name = "less_bn"
     stage = Stage.SURGERY
+    levels, gives_way_to = ("O1", "O2"), ("dim_reduce",)
+    section, has_switch = LessBNSection, True
     fails_when_sharded = "it replaces layers. Apply sooner.compat.LessBN before fully_shard"
 
     def set_up(self) -> None:
-        engine, model = self.engine, self.engine.network
-        if plan := plan_removal(model, engine.trained_parameters(), engine.example):
-            engine.operate(self.name, plan)
-            confirm_runs_after(self.name, model, engine.example)
+        context, model = self.context, self.context.model
+        if plan := plan_removal(model, context.trained_parameters(), context.example):
+            context.replace_modules(plan)
+            confirm_runs_after(self.name, model, context.example)
         removed = sum(isinstance(module, RemovedNorm) for module in model.modules())
         kept = sum(map(is_batch_norm, model.modules()))
         if removed:

@@ -3,17 +3,24 @@
 import bisect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from sooner.autotune.probe import Probe
 from sooner.errors import ConfigError, real_number, suggest, whole_number
-from sooner.graph.nested import map_tensors, tensors_in
+from sooner.graph.pytree import map_tensors, tensors_in
 from sooner.graph.scaling import ScaledPass
 from sooner.optim.optimizers import parameters_of, runs_line_search, stored_values
-from sooner.runtime.method import Call, Method, Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Call, Update
+from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    AsList,
+    Count,
+    Positive,
+)
 
 _GROWTH, _BACK_OFF = 2 ** (1 / 1000), 2 ** (-1 / 2)
 _LEAST_SCALE, _MOST_SCALE = 2.0**-24, 2.0**60
@@ -29,13 +36,13 @@ class LossScaleGroups(Method):
 
     name = "loss_scale_group"
     stage = Stage.OVERFLOW
-    watches_forward = True
+    has_switch = watches_forward = True
     fails_when_sharded = "gradients pass through gathered copies. Use GradScaler"
 
     def __init__(
         self,
-        groups: int | Sequence[str] | None = None,
-        initial_scale: float | Sequence[float] = 2.0**14,
+        groups: Count | Annotated[list[str], Field(min_length=1), AsList] | None = None,
+        initial_scale: Positive | Annotated[list[Positive], Field(min_length=1), AsList] = 2.0**14,
     ) -> None:
         self.groups: int | list[str] | None = None
         if isinstance(groups, list | tuple) and groups and all(isinstance(g, str) for g in groups):
@@ -59,9 +66,9 @@ class LossScaleGroups(Method):
             )
 
     def set_up(self) -> None:
-        if runs_line_search(self.engine.optimizer):
+        if runs_line_search(self.context.optimizer):
             raise ConfigError("A line search cannot skip an overflow. Turn loss_scale_group off.")
-        modules = dict(self.engine.network.named_modules())
+        modules = dict(self.context.model.named_modules())
         for name in self.groups if isinstance(self.groups, list) else ():
             if name not in modules:
                 raise ConfigError(
@@ -72,15 +79,17 @@ class LossScaleGroups(Method):
         self._group_of: dict[Tensor, int] = {}
         self._users: dict[Tensor, set[int]] = {}
 
-    def prepare(self, probe: Probe) -> None:
-        if probe.trace is not None and probe.trace.reentrant:
+    def prepare(self, dry_run: DryRun) -> None:
+        if dry_run.trace is not None and dry_run.trace.reentrant:
             raise ConfigError(
                 "loss_scale_group cannot see into reentrant checkpoints. Set use_reentrant=False."
             )
-        named = dict(probe.model.named_parameters())
+        named = dict(dry_run.model.named_parameters())
         names = {parameter: name for name, parameter in named.items()}
-        used = [names[p] for p in probe.trace.parameters] if probe.trace else []
-        order = [named[name] for name in probe.agree(list(dict.fromkeys([*used, *named])))]
+        used = [names[p] for p in dry_run.trace.parameters] if dry_run.trace else []
+        order = [
+            named[name] for name in self.context.broadcast(list(dict.fromkeys([*used, *named])))
+        ]
         starts = (
             self._named_starts(order) if isinstance(self.groups, list) else self._even_starts(order)
         )
@@ -97,7 +106,7 @@ class LossScaleGroups(Method):
         assert isinstance(self.groups, list)
         positions, starts = {parameter: index for index, parameter in enumerate(order)}, [-1]
         for name in self.groups:
-            own = [positions[p] for p in self.engine.network.get_submodule(name).parameters()]
+            own = [positions[p] for p in self.context.model.get_submodule(name).parameters()]
             if not (later := [position for position in own if position > starts[-1]]):
                 raise ConfigError(
                     f"loss_scale_group's {name!r} has no parameter that runs after the group "
@@ -127,13 +136,13 @@ class LossScaleGroups(Method):
         ]
         if any(overflowed):
             update.held, self._skipped = True, self._skipped + 1
-            for parameter in parameters_of(self.engine.optimizer):
+            for parameter in parameters_of(self.context.optimizer):
                 parameter.grad = None
         self._report()
 
     def _overflows(self) -> list[bool]:
         members: list[list[Tensor]] = [[] for _ in self.scales]
-        for parameter in parameters_of(self.engine.optimizer):
+        for parameter in parameters_of(self.context.optimizer):
             gradient = parameter.grad
             if gradient is not None and gradient.numel():
                 values = stored_values(gradient)
@@ -142,12 +151,12 @@ class LossScaleGroups(Method):
                 for group in {own, *self._users.get(parameter, ())}:
                     members[group].append(values)
         collectives, device = (
-            self.engine.workers.collectives,
-            parameters_of(self.engine.optimizer)[0].device,
+            self.context.collectives,
+            parameters_of(self.context.optimizer)[0].device,
         )
         largest = [torch.nn.utils.get_total_norm(group, math.inf).to(device) for group in members]
         flags = (~torch.stack(largest).isfinite()).float()
-        if collectives is not None and self.engine.exchange.leaves_gradients_unequal:
+        if collectives is not None and self.context.has_own_gradients:
             flags = collectives.sum(flags.to(collectives.device))
         return [flag > 0 for flag in flags.tolist()]
 

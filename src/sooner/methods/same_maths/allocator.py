@@ -1,15 +1,20 @@
 """Stops glibc from returning large buffers to the system after every step."""
 
 import ctypes
+import mmap
 import os
 import platform
+import statistics
 from contextlib import ExitStack
 from typing import ClassVar
 
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import Tuner
+import torch
+
+from sooner.autotune.hardware import free_memory
+from sooner.autotune.method import Autotuned
 from sooner.graph.trace import Trace
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import StepTimes
 from sooner.runtime.method import Stage
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -18,9 +23,12 @@ _USUAL_MMAP_THRESHOLD = 32 << 20
 # A page fault costs about a microsecond, so at this rate they take about 1% of the time.
 _FAULTS_PER_SECOND_THAT_MATTER = 10_000
 _LEAST_FAULTS = 512
+# Whether glibc hands memory back depends on what lies at the top of its heap, so one update
+# without faults proves nothing. With the setting on, the heap takes as long to reach its size.
+_UPDATES_WATCHED = 3
 
 
-class Allocator(Tunable):
+class Allocator(Autotuned):
     """Memory that is handed back must be faulted in and zeroed again on the next step.
 
     It acts on the whole process, until the last run that uses it is removed.
@@ -28,48 +36,63 @@ class Allocator(Tunable):
 
     name = "allocator"
     stage = Stage.RUNTIME
+    phase, changes_rounding = None, False
 
     _users: ClassVar[int] = 0
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
-        if probe.device.type != "cpu":
-            return f"the model's memory is on a {probe.device.type} device"
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
+        if dry_run.device.type != "cpu":
+            return f"the model's memory is on a {dry_run.device.type} device"
         if platform.libc_ver()[0] != "glibc":
             return "the system's allocator is not glibc's"
         own_settings = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
         if any(map(os.getenv, own_settings)) or "malloc" in os.getenv("GLIBC_TUNABLES", ""):
             return "the environment already tunes glibc's allocator"
+        self._seen: list[StepTimes] = []
         return None
 
-    def decide(self, tuner: Tuner) -> None:
-        """Goes by page faults, which are exact where a few timings are not.
+    def judge(self, times: StepTimes) -> bool:
+        """Goes by page faults, which are exact where a few timings are not."""
+        self._seen.append(times)
+        before, after = self._seen[:_UPDATES_WATCHED], self._seen[_UPDATES_WATCHED:]
+        if len(before) < _UPDATES_WATCHED:
+            return False
+        worst = max(before, key=lambda step: step.page_faults)
+        faults = worst.page_faults
+        if not after:
+            return self._try(worst)
+        if times.page_faults < faults / 2:
+            usual = statistics.median(step.passes / step.size for step in before) * times.size
+            self.saved_seconds = max(0.0, usual - times.passes)
+            counts = f"{times.page_faults:,} page faults an update, against up to {faults:,}"
+            self.settle(True, f"{counts}; it acts on the whole process")
+        elif len(after) >= _UPDATES_WATCHED:
+            self.drop(f"no gain: {times.page_faults:,} page faults an update, against {faults:,}")
+        else:
+            return False
+        return True
 
-        All of the probe's passes count: whether glibc hands memory back depends on what happens
-        to lie at the top of its heap, so a few passes without faults prove nothing.
-        """
-        probe = tuner.probe
-        if probe.agree(bool(self._users)):
-            return self.settle(True, "another run in this process uses it already")
-        while len(probe.timings) < 2:
-            tuner.time()
-        seconds, before = probe.agree(max(probe.timings, key=lambda timing: timing[1]))
-        if before < max(_FAULTS_PER_SECOND_THAT_MATTER * seconds, _LEAST_FAULTS):
-            return self.drop(f"no gain to be had: at most {before} page faults a pass")
-        self.choose(True)
-        for _ in range(3):  # the heap takes a pass or two to reach its size
-            tuner.time()
-            after = probe.agree(probe.timings[-1][1])
-            if after < before / 2:
-                faults = f"{after:,} page faults a pass, against up to {before:,}"
-                return self.settle(True, f"{faults}; it acts on the whole process")
-        self.drop(f"no gain: {after:,} page faults a pass, against up to {before:,}")
+    def _try(self, worst: StepTimes) -> bool:
+        """Returns whether there is nothing to try."""
+        faults = worst.page_faults
+        # Memory that is kept may be too fragmented to use again.
+        is_tight = free_memory(torch.device("cpu")) < faults * mmap.PAGESIZE
+        if self.context.broadcast(bool(self._users)):
+            self.settle(True, "another run in this process uses it already")
+        elif faults < max(_FAULTS_PER_SECOND_THAT_MATTER * worst.total, _LEAST_FAULTS):
+            self.drop(f"no gain to be had: at most {faults} page faults an update")
+        elif reason := self.context.any_reason("there is no memory to spare" if is_tight else None):
+            self.drop(reason)
+        else:
+            self.choose(True)
+            return False
+        return True
 
     def install(self, undo: ExitStack) -> None:
         libc = ctypes.CDLL(None)
         if not libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30):  # glibc before 2.35 caps it
             libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.malloc_trim(0)  # or the heap would keep the size of the probe's float32 pass
         Allocator._users += 1
         undo.callback(self._leave, libc)
 

@@ -11,11 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sooner._versions import open_multi_head_attention
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import Tuner
+from sooner.autotune.method import Autotuned, Conditions
 from sooner.functional import matmul_attention
 from sooner.graph.trace import Trace
+from sooner.runtime.dry_run import DryRun
 
 _CUDA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -72,7 +71,7 @@ class _Kernel(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Attention(Tunable):
+class Attention(Autotuned):
     """On a CPU, torch's fused kernel can be the slowest part of a bfloat16 step.
 
     "float32" runs that kernel in float32 and "matmul" uses plain matrix products. "flash",
@@ -81,33 +80,33 @@ class Attention(Tunable):
 
     name = "attention"
     choices = ("default", "matmul", "float32", *_CUDA_BACKENDS)
+    acts_without_gradients = True
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._callers = trace.callers(lambda op: op.name == "scaled_dot_product_attention")
         self._has_dropout = not trace.stochastic.isdisjoint(self._callers)
         if not self._callers:
             return "the model does not call scaled_dot_product_attention"
-        if self.choice in _CUDA_BACKENDS and probe.device.type != "cuda":
+        if self.choice in _CUDA_BACKENDS and dry_run.device.type != "cuda":
             return f"the {self.choice} kernel needs a CUDA device"
         return None
 
-    def decide(self, tuner: Tuner) -> None:
-        if tuner.is_too_short_for(self):
-            return
-        device_type = tuner.probe.device.type
-        if device_type == "cuda":
-            tuner.race(self, list(_CUDA_BACKENDS))
-        elif tuner.choice_of("bfloat16") or torch.is_autocast_enabled(device_type):
-            tuner.race(self, ["matmul", "float32"])
-        elif self._has_dropout:  # torch then has no fused kernel on a CPU
-            tuner.race(self, ["matmul"])
-        else:
-            self.drop("in float32, torch's fused kernel is as fast and needs less memory")
+    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[str] | str:
+        if conditions.device.type == "cuda":
+            return list(_CUDA_BACKENDS)
+        if conditions.is_lowered:
+            return ["matmul", "float32"]
+        if self._has_dropout or not conditions.is_timed:  # with dropout, a CPU has no fused kernel
+            return ["matmul"]
+        return "in float32, torch's fused kernel is as fast and needs less memory"
+
+    def usually_wins(self, conditions: Conditions) -> bool:
+        return conditions.device.type == "cpu" and conditions.is_lowered
 
     def install(self, undo: ExitStack) -> None:
         # On the calling modules, not around the model, so that checkpointing repeats it.
         for module in self._callers:
-            undo.callback(self.engine.passes.intercept(module, self._with_kernel))
+            undo.callback(self.context.intercept(module, self._with_kernel))
 
     def _with_kernel(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         with _Kernel(self.choice):

@@ -1,57 +1,67 @@
-"""Mixed precision: training passes run under bfloat16 autocast."""
+"""Mixed precision in bfloat16: for single products, or under autocast if that is pinned."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from sooner._torch_private import in_autocast_block
 from sooner.autotune.hardware import has_native_bfloat16
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import Tuner
-from sooner.graph.nested import map_tensors
-from sooner.graph.trace import Trace
-from sooner.optim.optimizers import runs_line_search
-from sooner.runtime.method import Call, Stage
+from sooner.graph.pytree import map_tensors
+from sooner.graph.sandbox import device_of
+from sooner.methods.same_maths.lowering import PRODUCTS, Lowering
+from sooner.methods.same_maths.products import in_dtype
+from sooner.runtime.events import Call
 
 
 def _to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
-class Bfloat16(Tunable):
-    """Weights, gradients and outputs stay float32. A user's own autocast block wins."""
+def _without_autocast(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_tensors(_to_float32, (args, kwargs))
+    with torch.autocast("cuda", enabled=False):
+        return forward(*args, **kwargs)
+
+
+class Bfloat16(Lowering):
+    """Autotuning chooses "products". True runs whole passes under autocast, without a guard.
+
+    Either way weights, gradients and outputs stay float32, and a user's own autocast block wins.
+    """
 
     name = "bfloat16"
-    stage = Stage.PRECISION
+    choices = (False, True, PRODUCTS)
 
-    _casting = False
+    _is_autocast = False
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
-        self._device_type = probe.device.type
-        dtypes = {p.dtype for p in probe.model.parameters() if p.is_floating_point()}
-        if others := dtypes - {torch.float32}:
-            return f"the model has {others.pop()} weights, so its precision is left to it"
-        if in_autocast_block() or trace.is_autocast:
-            return "your own autocast block decides the precision"
-        return None
+    def lower(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
+        return in_dtype(torch.bfloat16, function, args, kwargs)
 
-    def decide(self, tuner: Tuner) -> None:
-        """Only turns it on: the tuner judges a precision together with its best kernels."""
-        if not tuner.probe.agree(has_native_bfloat16(tuner.probe.device)):
-            self.drop(f"this {self._device_type} device has no native bfloat16")
-        elif runs_line_search(self.engine.optimizer) or any(
-            method.replaces_optimizer for method in self.engine.methods
-        ):
-            self.drop("a line search needs a precise loss")
-        else:
-            self.choose(True)
+    def slowness(self, device: torch.device) -> str | None:
+        is_native = has_native_bfloat16(device)
+        return None if is_native else f"this {device.type} device has no native bfloat16"
+
+    def install(self, undo: ExitStack) -> None:
+        super().install(undo)
+        self._device_type = device_of(self.context.model).type
+        if self.choice is True and self._device_type == "cuda":
+            # Under any autocast, cuDNN runs them in float16, for which there is no loss scale here.
+            for module in self.context.model.modules():
+                if isinstance(module, nn.RNNBase):
+                    undo.callback(self.context.intercept(module, _without_autocast))
 
     def before_forward(self, call: Call) -> None:
-        if not call.recomputing:  # checkpointing opens an autocast block of its own
-            self._casting = self.is_on and self.is_installed and not in_autocast_block()
-        if self._casting:
+        super().before_forward(call)
+        if not call.recomputing:
+            self._is_autocast = self._is_casting and self.choice is True and torch.is_grad_enabled()
+        if self._is_autocast:
             call.scope.enter_context(torch.autocast(self._device_type, torch.bfloat16))
 
     def after_forward(self, call: Call) -> None:
-        if self._casting:
+        if self._is_autocast:
             call.output = map_tensors(_to_float32, call.output)
+
+    def may_have_caused(self, error: Exception) -> bool:
+        return self.is_on and "bfloat16" in str(error).lower()

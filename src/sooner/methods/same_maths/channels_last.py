@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sooner.autotune.hardware import unsafe_in_channels_last
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.graph.nested import map_tensors
+from sooner.autotune.method import Autotuned, Conditions
+from sooner.graph.pytree import map_tensors
 from sooner.graph.trace import Op, Trace
-from sooner.runtime.method import Call
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Call
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _LAYERS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -71,7 +71,7 @@ def _views_feature_maps(op: Op) -> bool:
     return len(shape) in _FORMATS and set(shape[2:]) != {1}
 
 
-class ChannelsLast(Tunable):
+class ChannelsLast(Autotuned):
     """Converts what enters each convolution, and converts the model's outputs back.
 
     Weights keep their layout, so `view` on them, `parameters_to_vector`, DDP's buckets and
@@ -79,24 +79,33 @@ class ChannelsLast(Tunable):
     """
 
     name = "channels_last"
+    acts_without_gradients = True
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
-        self._layers = [m for m in probe.model.modules() if isinstance(m, _LAYERS)]
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
+        self._layers = [m for m in dry_run.model.modules() if isinstance(m, _LAYERS)]
         self._viewers = trace.callers(_views_feature_maps)
-        self._unsafe = unsafe_in_channels_last(probe.model, trace, probe.device)
+        self._unsafe = unsafe_in_channels_last(dry_run.model, trace, dry_run.device)
         if not self._layers:
             return "the model has no 2-D or 3-D convolution layer"
         if any(_is_channels_last(layer.weight) for layer in self._layers):
             return "the model is channels-last already"
         return None
 
+    def usually_wins(self, conditions: Conditions) -> bool:
+        # A GPU needs it for its tensor cores, which float32 gains little from.
+        return conditions.device.type == "cpu" or conditions.is_lowered
+
+    def may_have_caused(self, error: Exception) -> bool:
+        is_about_layout = any(word in str(error) for word in ("stride", "contiguous"))
+        return self.is_on and isinstance(error, RuntimeError | AssertionError) and is_about_layout
+
     def install(self, undo: ExitStack) -> None:
         for layer in self._layers:
-            undo.callback(self.engine.passes.intercept(layer, _convert_input))
+            undo.callback(self.context.intercept(layer, _convert_input))
         for module in self._unsafe:
-            undo.callback(self.engine.passes.intercept(module, _in_channels_first))
+            undo.callback(self.context.intercept(module, _in_channels_first))
         for module in self._viewers:
-            undo.callback(self.engine.passes.intercept(module, _with_tolerant_views))
+            undo.callback(self.context.intercept(module, _with_tolerant_views))
 
     def after_forward(self, call: Call) -> None:
         if self.is_on:

@@ -1,34 +1,30 @@
 """`torch.compile`, for runs that are long enough to repay it."""
 
-import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from math import inf
 from typing import Any
 
 import torch
 
 from sooner._torch_private import without_donated_buffers
 from sooner.autotune.hardware import unsafe_in_channels_last
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import Tuner
-from sooner.graph.nested import tensors_in
+from sooner.autotune.method import Autotuned, Conditions
+from sooner.graph.pytree import tensors_in
 from sooner.graph.trace import Trace
-from sooner.runtime.method import Call, Stage
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Call
+from sooner.runtime.method import Stage
 
 # Inductor's first compilation on two CPU cores, fitted to networks of 70 to 250 operators.
 _BASE_SECONDS, _SECONDS_PER_OPERATOR = 20, 0.25
-# The most of a run's time that an attempt may cost, since it can turn out to gain nothing.
-_AFFORDABLE_SHARE = 0.1
 
 
 def _run(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
 
 
-class Compile(Tunable):
+class Compile(Autotuned):
     """Compiles training passes with the first batch's shapes. Other shapes run eagerly.
 
     A last, smaller batch or a new sequence length thus never costs another compilation. Inputs
@@ -36,7 +32,8 @@ class Compile(Tunable):
     """
 
     name = "compile"
-    stage = Stage.RUNTIME
+    stage = Stage.COMPILATION
+    is_checked_as_trained = True
     fails_when_sharded = "compile each block yourself, before fully_shard"
 
     def set_up(self) -> None:
@@ -44,37 +41,29 @@ class Compile(Tunable):
         self._compiled: Callable[..., Any] | None = None
         self._shapes: list[list[int]] | None = None
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._operators = len(trace.ops)
-        self._would_crash = bool(unsafe_in_channels_last(probe.model, trace, probe.device))
-        if self.engine.compiled_by_user:
+        self._would_crash = bool(unsafe_in_channels_last(dry_run.model, trace, dry_run.device))
+        if self.context.is_compiled_by_user:
             return "you compile the model yourself"
-        if any(method.freezes and method.applied for method in self.engine.methods):
+        if self.context.has_freezing:
             return "every freezing depth would need a compilation of its own"
         return None
 
-    def decide(self, tuner: Tuner) -> None:
-        engine = self.engine
-        budget = engine.budget
-        if budget.total_steps is None and budget.total_seconds is None:
-            return self.drop("without total_steps there is no telling whether it would repay")
-        inputs = tuner.probe.inputs
-        if any(tensor.requires_grad for tensor in tensors_in((inputs.args, inputs.kwargs))):
-            return self.drop("its inputs need a gradient, which the loop may differentiate again")
+    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[bool] | str:
+        if any(tensor.requires_grad for tensor in dry_run.inputs.tensors):
+            return "its inputs need a gradient, which the loop may differentiate again"
         if self._would_crash:
-            return self.drop("on a CPU, Inductor's layout can crash a narrow, strided convolution")
-        run_seconds = max(0, budget.total_seconds - budget.seconds) if budget.total_seconds else inf
-        if budget.total_steps is not None:
-            passes = max(0, budget.total_steps - engine.updates) * engine.calls_per_update
-            run_seconds = min(run_seconds, passes * tuner.known_time())
-        cost = _BASE_SECONDS + _SECONDS_PER_OPERATOR * self._operators
-        if cost > _AFFORDABLE_SHARE * run_seconds:
-            return self.drop(f"about {cost:.0f} s would not repay in a run of {run_seconds:.0f} s")
-        start = time.perf_counter()
-        # With dropout turned off for the check, the model would be compiled twice.
-        tuner.race(self, [True], budgeted=False, quiet=False)
-        self.detail += f" (the attempt took {time.perf_counter() - start:.0f} s)"
-        self._shapes = None  # an example may be smaller than the real batches
+            return "on a CPU, Inductor's layout can crash a narrow, strided convolution"
+        return [True]
+
+    def seconds_to_try(self) -> float:
+        return _BASE_SECONDS + _SECONDS_PER_OPERATOR * self._operators
+
+    def may_have_caused(self, error: Exception) -> bool:
+        return self.is_on and type(error).__module__.startswith(
+            ("torch._dynamo", "torch._inductor")
+        )
 
     def install(self, undo: ExitStack) -> None:
         # Not just around the forward pass: torch reads the setting again in the backward pass.
@@ -87,9 +76,9 @@ class Compile(Tunable):
         if any(tensor.requires_grad for tensor in inputs):
             return
         shapes = [list(tensor.shape) for tensor in inputs]
-        if self._shapes is None:
+        if self._shapes is None and not call.is_dry_run:  # an example may be a smaller batch
             self._shapes = shapes
-        if shapes != self._shapes:
+        if shapes != self._shapes and not call.is_dry_run:
             return
         if self._compiled is None:
             # Torch limits compilations for each code object, so each run gets its own.

@@ -4,18 +4,18 @@ from contextlib import ExitStack
 
 import torch
 
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
+from sooner.autotune.method import Autotuned, Conditions
 from sooner.graph.trace import Trace
+from sooner.runtime.dry_run import DryRun
 
 
-class CudnnAutotune(Tunable):
+class CudnnAutotune(Autotuned):
     """Sets `torch.backends.cudnn.benchmark`, for the whole process."""
 
     name = "cudnn_autotune"
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
-        if probe.device.type != "cuda" or not torch.backends.cudnn.enabled:
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
+        if dry_run.device.type != "cuda" or not torch.backends.cudnn.enabled:
             return "it needs a CUDA device with cuDNN"
         if not any(op.name.startswith("conv") for op in trace.ops):
             return "the model has no convolution"
@@ -24,6 +24,9 @@ class CudnnAutotune(Tunable):
         if not self.is_on and torch.backends.cudnn.benchmark:
             return "it is on already"
         return None
+
+    def usually_wins(self, conditions: Conditions) -> bool:
+        return True
 
     def install(self, undo: ExitStack) -> None:
         cudnn = torch.backends.cudnn

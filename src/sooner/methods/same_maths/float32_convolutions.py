@@ -2,19 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import Tuner
+from sooner.autotune.hardware import clock
+from sooner.autotune.method import Autotuned, Conditions
 from sooner.errors import ConfigError, suggest
 from sooner.graph.trace import Op, Trace
 from sooner.graph.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from sooner.runtime.dry_run import DryRun
+from sooner.settings import (
+    Names,
+)
 
 # Kinds of layer below this share of all convolution time are not worth a second measurement.
 _LEAST_SHARE = 0.02
@@ -30,7 +33,7 @@ def _in_float32(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any)
     return output.to(torch.get_autocast_dtype(device_type))
 
 
-class Float32Convolutions(Tunable):
+class Float32Convolutions(Autotuned):
     """Some bfloat16 kernels, such as oneDNN's for strided depthwise layers, are far slower.
 
     `use` is "auto" or a list of layer names.
@@ -39,6 +42,10 @@ class Float32Convolutions(Tunable):
     name = "float32_convolutions"
     choices = ([],)
 
+    @classmethod
+    def use_type(cls) -> Any:
+        return Literal["auto", "untimed"] | Names
+
     def is_choice(self, value: Any) -> bool:
         return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
@@ -46,7 +53,7 @@ class Float32Convolutions(Tunable):
         super().set_up()
         self._layers = {
             name: module
-            for name, module in self.engine.network.named_modules()
+            for name, module in self.context.model.named_modules()
             if isinstance(module, CONVOLUTIONS + TRANSPOSED_CONVOLUTIONS)
         }
         if unknown := [name for name in self.choice if name not in self._layers]:
@@ -55,7 +62,7 @@ class Float32Convolutions(Tunable):
                 f"model. {suggest(unknown[0], self._layers)}"
             )
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
         layers = set(self._layers.values())
         self._ops = [op for op in trace.ops if op.module in layers and op.name.startswith("conv")]
         if any(name not in self._layers for name in self.choice):
@@ -64,20 +71,23 @@ class Float32Convolutions(Tunable):
 
     def install(self, undo: ExitStack) -> None:
         for name in self.choice:
-            undo.callback(self.engine.passes.intercept(self._layers[name], _in_float32))
+            undo.callback(self.context.intercept(self._layers[name], _in_float32))
 
-    def decide(self, tuner: Tuner) -> None:
-        probe = tuner.probe
-        if not (tuner.choice_of("bfloat16") or torch.is_autocast_enabled(probe.device.type)):
-            return self.drop("all convolutions run in float32 anyway")
-        channels_last = bool(tuner.choice_of("channels_last"))
-        slow = probe.agree(probe.run(tuner.methods, lambda: self._slow(probe, channels_last)))
-        if not slow:
-            return self.drop("no convolution is faster in float32")
-        tuner.race(self, [slow])
-        self.detail = f"{len(slow)} of {len(self._layers)} layers: {self.detail}"
+    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[list[str]] | str:
+        if not conditions.is_autocast:
+            return "it is for autocast, which lowers even the convolutions that are slower for it"
+        if not conditions.is_timed:
+            return "its layers are found by timing them"
 
-    def _slow(self, probe: Probe, channels_last: bool) -> list[str]:
+        def timed() -> list[str]:
+            low = torch.get_autocast_dtype(dry_run.device.type)
+            with torch.autocast(dry_run.device.type, low, cache_enabled=False):
+                return self._slow(dry_run)
+
+        slow = dry_run.sandboxed(timed)
+        return [slow] if slow else "no convolution is faster in float32"
+
+    def _slow(self, dry_run: DryRun) -> list[str]:
         """Times one layer of each kind and input shape, on its own."""
         kinds: dict[Any, list[Op]] = defaultdict(list)
         for op in self._ops:
@@ -86,7 +96,7 @@ class Float32Convolutions(Tunable):
                 kinds[op.module.extra_repr(), source.shape, source.needs_gradient].append(op)
 
         def seconds(ops: list[Op], in_float32: bool) -> float:
-            return len(ops) * _time_layer(probe, ops[0], channels_last, in_float32)
+            return len(ops) * _time_layer(dry_run, ops[0], in_float32)
 
         low = {kind: seconds(ops, False) for kind, ops in kinds.items()}
         slow: set[nn.Module] = set()
@@ -97,19 +107,20 @@ class Float32Convolutions(Tunable):
         return [name for name, layer in self._layers.items() if layer in slow]
 
 
-def _time_layer(probe: Probe, op: Op, channels_last: bool, in_float32: bool) -> float:
+def _time_layer(dry_run: DryRun, op: Op, in_float32: bool) -> float:
     source = op.activations[0]
-    dtype = torch.get_autocast_dtype(probe.device.type)
-    x = torch.ones(source.shape, dtype=dtype, device=probe.device)
-    if channels_last and x.dim() >= 4:
+    dtype = torch.get_autocast_dtype(dry_run.device.type)
+    x = torch.ones(source.shape, dtype=dtype, device=dry_run.device)
+    is_pointwise = op.inputs[1].shape[2:] == (1,) * (x.dim() - 2)  # see `unsafe_in_channels_last`
+    if x.dim() >= 4 and not is_pointwise:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     x.requires_grad = source.needs_gradient
     best = math.inf
     for _ in range(2):
-        start = probe.clock()
+        start = clock(dry_run.device)
         y: Tensor = _in_float32(op.module.forward, (x,), {}) if in_float32 else op.module.forward(x)
         if y.requires_grad:
             y.backward(y.detach())
-        best = min(best, probe.clock() - start)
+        best = min(best, clock(dry_run.device) - start)
         x.grad = None
     return best

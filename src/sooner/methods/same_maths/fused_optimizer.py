@@ -1,19 +1,21 @@
 """Switches a torch optimizer to its fused or foreach implementation."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
-from sooner.autotune.tuning import Tuner
+from sooner.autotune.method import Autotuned, Conditions
 from sooner.errors import summarize
 from sooner.graph.trace import Trace
 from sooner.optim.optimizers import Group, innermost, is_torchs_own, override
-from sooner.runtime.method import Stage, Update
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Update
+from sooner.runtime.method import Stage
 from sooner.shards import local
 
 _FLAGS: dict[str, dict[str, bool]] = {
@@ -21,83 +23,95 @@ _FLAGS: dict[str, dict[str, bool]] = {
     "fused": {"fused": True, "foreach": False},
     "foreach": {"foreach": True},
 }
-# The trial optimizers get copies of an even sample of the weights, about this many elements.
-_SAMPLE_ELEMENTS = 1 << 21
-_LEAST_GAIN = 1.05
+# The check's optimizers get copies of so many tensors, each cut to about so many elements.
+_SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 8, 1 << 13
 
 
-class FusedOptimizer(Tunable):
+class FusedOptimizer(Autotuned):
     """The flag is set only while `step` runs, so groups and checkpoints do not change."""
 
     name = "fused_optimizer"
     stage = Stage.RUNTIME
     choices = tuple(_FLAGS)
-    rehearses = False
+    phase, least_gain = "optimizer", 0.05
+    gives_way_to = ("dim_reduce",)
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
-        optimizer = innermost(self.engine.optimizer)
-        kind = type(optimizer).__name__
+    def set_up(self) -> None:
+        super().set_up()
+        self._objections: dict[tuple[Any, ...], str | None] = {}
+
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
+        optimizer = innermost(self.context.optimizer)
+        kind, offered = type(optimizer).__name__, self._offered(optimizer)
         if not is_torchs_own(optimizer):
             return f"{kind} is not one of torch's optimizers"
-        if not self._offered() or self.choice not in ("default", *self._offered()):
+        if not offered or self.choice not in ("default", *offered):
             return f"{kind} has no {self.choice if self.is_on else 'faster'} implementation"
         if not any(map(_is_open, optimizer.param_groups)):
             return "you have chosen the optimizer's implementation yourself"
         return None
 
-    def _offered(self) -> list[str]:
-        defaults = self.engine.optimizer.defaults
-        # Adafactor has a `fused` entry but no such kernel; its trial fails, and says so.
-        offered = [name for name in self.choices[1:] if name in defaults]
-        is_sgd = isinstance(innermost(self.engine.optimizer), torch.optim.SGD)
+    def _offered(self, optimizer: Optimizer) -> list[str]:
+        # Adafactor has a `fused` entry but no such kernel; its check fails, and says so.
+        offered = [name for name in self.choices[1:] if name in optimizer.defaults]
         # Sharded tensors have no fused SGD.
-        return [
-            name for name in offered if not (name == "fused" and is_sgd and self.engine.is_sharded)
-        ]
+        lacks_fused = isinstance(optimizer, torch.optim.SGD) and self.context.is_sharded
+        return [name for name in offered if not (name == "fused" and lacks_fused)]
 
-    def decide(self, tuner: Tuner) -> None:
-        probe = tuner.probe
-        usual_seconds, expected = self._trial(probe, "default")
-        results: dict[str, float | str] = {}
-        for name in self._offered():
-            try:
-                seconds, weights = self._trial(probe, name)
-                torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-5)
-                results[name] = usual_seconds / seconds
-            except Exception as error:
-                results[name] = f"failed ({summarize(error)})"
-        results = probe.agree(results)
-        gains = {name: gain for name, gain in results.items() if not isinstance(gain, str)}
-        best = max(gains, key=gains.__getitem__, default="default")
-        notes = (
-            f"{name}: {result}" if isinstance(result, str) else f"{name}: {result:.1f}× the speed"
-            for name, result in results.items()
-        )
-        self.settle(best if gains.get(best, 0) > _LEAST_GAIN else "default", "; ".join(notes))
-
-    def _trial(self, probe: Probe, name: str) -> tuple[float, list[Tensor]]:
-        optimizer = innermost(self.engine.optimizer)
+    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[str] | str:
+        optimizer = innermost(self.context.optimizer)
         group = max(filter(_is_open, optimizer.param_groups), key=lambda g: len(g["params"]))
-        parameters = [p for p in group["params"] if p.requires_grad] or group["params"]
-        stride = math.ceil(sum(p.numel() for p in parameters) / _SAMPLE_ELEMENTS)
-        weights = [_sample_of(p) for p in parameters[:: max(1, stride)]]
-        for weight in weights:
-            weight.grad = weight.sin() + 0.1
-        options: dict[str, Any] = {key: group[key] for key in optimizer.defaults if key in group}
-        kind: Any = type(optimizer)
-        trial = kind([{**options, **_flags(group, name), "params": weights, "lr": 0.1}])
-        best = math.inf
-        for _ in range(4):
-            start = probe.clock()
-            trial.step()
-            best = min(best, probe.clock() - start)
-        return best, weights
+        objections = {
+            name: self._objection(optimizer, group, name) for name in self._offered(optimizer)
+        }
+        passed = [name for name, objection in objections.items() if objection is None]
+        return passed[:1] or "; ".join(f"{name}: {why}" for name, why in objections.items())
+
+    def usually_wins(self, conditions: Conditions) -> bool:
+        return True
+
+    def _objection(self, optimizer: Optimizer, group: Group, name: str) -> str | None:
+        """An update cannot be taken back, so an implementation is checked on copies first."""
+        first = group["params"][0]
+        key = (type(optimizer), name, first.device, first.dtype)
+        if key not in self._objections:
+            try:
+                weights, expected = (_stepped(optimizer, group, n) for n in (name, "default"))
+                is_close = all(
+                    map(functools.partial(torch.allclose, rtol=1e-3, atol=1e-5), weights, expected)
+                )
+                self._objections[key] = None if is_close else "it gives other weights"
+            except Exception as error:
+                self._objections[key] = f"it failed ({summarize(error)})"
+        return self._objections[key]
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups if self.is_on else ():
+        if not (
+            self.is_on and is_torchs_own(optimizer) and self.choice in self._offered(optimizer)
+        ):
+            return
+        is_first = optimizer is innermost(self.context.optimizer)
+        for group in optimizer.param_groups:
             fits = self.choice != "fused" or all(map(_can_fuse, group["params"]))
-            if fits and _is_open(group):
+            if not (fits and group["params"] and _is_open(group)):
+                continue
+            if is_first or not self._objection(optimizer, group, self.choice):
                 override(update.scope, group, **_flags(group, self.choice))
+
+
+def _stepped(optimizer: Optimizer, group: Group, name: str) -> list[Tensor]:
+    """A sample of the group's weights after a few steps with the implementation `name`."""
+    parameters = [p for p in group["params"] if p.requires_grad] or group["params"]
+    chosen = parameters[:: math.ceil(len(parameters) / _SAMPLE_TENSORS)]
+    weights = [_sample_of(parameter) for parameter in chosen]
+    for weight in weights:
+        weight.grad = weight.sin() + 0.1
+    options: dict[str, Any] = {key: group[key] for key in optimizer.defaults if key in group}
+    kind: Any = type(optimizer)
+    copy = kind([{**options, **_flags(group, name), "params": weights, "lr": 0.1}])
+    for _ in range(3):
+        copy.step()
+    return weights
 
 
 def _flags(group: Group, name: str) -> dict[str, bool]:

@@ -5,18 +5,22 @@ from contextlib import ExitStack
 import torch
 
 from sooner._versions import cuda_matmul_precision, tf32_matmuls
-from sooner.autotune.probe import Probe
-from sooner.autotune.tunable import Tunable
+from sooner.autotune.method import Autotuned
 from sooner.graph.trace import Trace
+from sooner.runtime.dry_run import DryRun
 
 
-class TF32(Tunable):
+class TF32(Autotuned):
     """A setting of the whole process, since the backward pass runs outside the model's call."""
 
     name = "tf32"
+    lowers_precision = True
 
-    def obstacle(self, probe: Probe, trace: Trace) -> str | None:
-        if probe.device.type != "cuda" or torch.cuda.get_device_capability(probe.device) < (8, 0):
+    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
+        if dry_run.device.type != "cuda" or torch.cuda.get_device_capability(dry_run.device) < (
+            8,
+            0,
+        ):
             return "it needs a CUDA device, Ampere or newer"
         if not self.is_on and cuda_matmul_precision() == "tf32":
             return "it is on already"

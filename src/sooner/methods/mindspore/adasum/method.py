@@ -3,8 +3,8 @@
 import itertools
 import os
 import socket
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -16,11 +16,20 @@ from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.errors import ConfigError, warn, whole_number
 from sooner.methods.mindspore.adasum.halving import HalvingPlan
 from sooner.optim.optimizers import parameters_of, runs_line_search
-from sooner.runtime.method import Method, Stage, Update
+from sooner.runtime.events import Update
+from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    Count,
+    Section,
+)
 
 # Large, since every bucket makes the workers wait for each other three times a level.
 _BUCKET_BYTES = 1 << 28
 _ALONE = "this is a single process, with no other node to merge with, so O2 runs as O1"
+
+
+class AdaSumSection(Section):
+    device_number: Count = 8
 
 
 class AdaSum(Method):
@@ -31,9 +40,19 @@ class AdaSum(Method):
 
     name = "adasum"
     stage = Stage.WORKERS
+    levels, gives_way_to = ("O2",), ("dim_reduce",)
+    section, has_switch = AdaSumSection, True
     saves_traffic = True
     fails_when_sharded = "each node must hold all weights. Use DistributedDataParallel"
     detail = "waits for the DDP wrapper"
+
+    @classmethod
+    def from_config(
+        cls, config: Any, *, in_level: bool, switched_on: Collection[str]
+    ) -> Self | None:
+        is_given = "device_number" in config.common.model_fields_set
+        size = config.common.device_number if is_given else None
+        return cls(size) if cls.name in switched_on else None
 
     def __init__(self, device_number: int | None = None) -> None:
         if device_number is not None:
@@ -47,14 +66,14 @@ class AdaSum(Method):
         self._buckets: list[tuple[list[Tensor], Tensor]] = []
         self._buffers: dict[Any, Tensor] = {}
         self._plans: dict[tuple[int, ...], HalvingPlan] = {}
-        self.detail = AdaSum.detail
-        if runs_line_search(self.engine.optimizer):
+        self.node_size, self.detail = None, AdaSum.detail
+        if runs_line_search(self.context.optimizer):
             raise ConfigError(
                 'AdaSum cannot merge the steps of a line search. Use skip=["adasum"].'
             )
         if not is_distributed() or dist.get_world_size() == 1:
             self.report_skipped(_ALONE)
-        elif self.device_number and self.engine.workers.attached is None:
+        elif self.device_number and self.context.ddp is None:
             _require_whole_nodes(dist.get_world_size(), self.device_number)
 
     def meet_workers(self, collectives: Collectives) -> None:
@@ -64,9 +83,8 @@ class AdaSum(Method):
         _require_whole_nodes(collectives.size, size)
         if size == collectives.size:
             return self.report_skipped(f"all {size} workers form one node, which is plain DDP")
-        self._node_size, self._plans = size, {}
+        self.node_size, self._plans = size, {}
         self._place = [collectives.rank // size, collectives.size // size]
-        self.engine.exchange.node_size = size
         self.report_applied(
             f"merges the changes of {collectives.size // size} nodes of {size} workers"
         )
@@ -82,7 +100,7 @@ class AdaSum(Method):
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         if not self.applied:
             return
-        frozen = set(self.engine.frozen_parameters())
+        frozen = set(self.context.frozen_parameters())
         trained = [
             _real(p) for p in parameters_of(optimizer) if p.requires_grad and p not in frozen
         ]
@@ -104,19 +122,20 @@ class AdaSum(Method):
         buckets, self._buckets = self._buckets, []
         for weights, flat in buckets:
             collectives, sizes = (
-                self.engine.workers.collectives,
+                self.context.collectives,
                 tuple(weight.numel() for weight in weights),
             )
             assert collectives is not None
+            assert self.node_size is not None
             if sizes not in self._plans:
                 self._plans[sizes] = HalvingPlan(
-                    collectives.rank, collectives.size, self._node_size, sizes
+                    collectives.rank, collectives.size, self.node_size, sizes
                 )
             plan, pieces = self._plans[sizes], pieces_of(flat, weights)
             old = self._buffer("old", flat, len(plan.last_held))
             old.copy_(flat[plan.last_held.start : plan.last_held.stop])
             torch._foreach_sub_(pieces, weights)
-            spare = self._buffer("spare", flat, len(flat) // (2 * self._node_size) + 1)
+            spare = self._buffer("spare", flat, len(flat) // (2 * self.node_size) + 1)
             merged = plan.reduce(collectives, flat, spare)
             # Each new weight is computed by one worker, so all get the same bits.
             torch.sub(old, merged, out=merged)

@@ -1,10 +1,8 @@
 """Runs the user's closure again, for the loss of the same batch at other weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from sooner.errors import ConfigError
 from sooner.graph.randomness import Generators
-
-if TYPE_CHECKING:
-    from sooner.runtime.core import Runtime
+from sooner.runtime.context import Context
 
 
 class _WithoutBackward(TorchFunctionMode):
@@ -26,15 +22,15 @@ class _WithoutBackward(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Trials:
+class Closure:
     """Losses are means over the workers, so every worker must ask for them."""
 
-    def __init__(self, engine: Runtime, closure: Callable[[], Any]) -> None:
-        self._engine, self._closure = engine, closure
+    def __init__(self, context: Context, closure: Callable[[], Any]) -> None:
+        self._context, self._closure = context, closure
 
-    def run_closure(self) -> Any:
+    def run(self) -> Any:
         """The real pass, with its gradients."""
-        self._generators = Generators(self._engine.network)
+        self._generators = Generators(self._context.model)
         self._random_states = self._generators.states()
         with torch.enable_grad():
             result = self._closure()
@@ -51,12 +47,12 @@ class Trials:
 
     def present_loss(self) -> float:
         """One forward pass with the first one's random draws. Buffers and generators stay."""
-        model = self._engine.network
+        model = self._context.model
         with torch.no_grad(), ExitStack() as restore:
             restore.callback(self._generators.restore, self._generators.states())
             for buffer in model.buffers():
                 restore.callback(buffer.copy_, buffer.clone())
-            if (ddp := self._engine.workers.ddp) is not None:
+            if (ddp := self._context.ddp) is not None:
                 restore.callback(setattr, ddp, "require_forward_param_sync", True)
                 ddp.require_forward_param_sync = False
             self._generators.restore(self._random_states)
@@ -65,7 +61,7 @@ class Trials:
         return self._mean(loss)
 
     def _mean(self, loss: Any) -> float:
-        if (collectives := self._engine.workers.collectives) is None:
+        if (collectives := self._context.collectives) is None:
             return float(loss)
         total = collectives.sum(
             torch.tensor([float(loss)], dtype=torch.float64, device=collectives.device)

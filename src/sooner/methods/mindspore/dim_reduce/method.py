@@ -2,21 +2,28 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sooner import settings
 from sooner.distributed.buckets import pieces_of
 from sooner.errors import ConfigError, ConfigTypeError, real_number, whole_number
 from sooner.functional.subspace import bfgs_inverse
 from sooner.methods.mindspore.dim_reduce.basis import find_basis
-from sooner.methods.mindspore.dim_reduce.closure import Trials
-from sooner.runtime.method import Method, Stage, Update
+from sooner.methods.mindspore.dim_reduce.closure import Closure
+from sooner.runtime.events import Update
+from sooner.runtime.method import Method, Stage
+from sooner.settings import (
+    Count,
+    NotNegative,
+    Share,
+)
 
 _SAMPLED_COLUMNS = 64
-PathLike = str | os.PathLike[str]
 
 
 def _share(name: str, value: float) -> float:
@@ -25,7 +32,7 @@ def _share(name: str, value: float) -> float:
     return float(value)
 
 
-def _path(name: str, value: PathLike | None) -> Path | None:
+def _path(name: str, value: settings.Path | None) -> Path | None:
     if not isinstance(value, str | os.PathLike | None):
         raise ConfigTypeError(f"{name} must be a path, got {value!r:.80}.")
     return None if value is None else Path(value).expanduser()
@@ -40,19 +47,19 @@ class DimReduce(Method):
 
     name = "dim_reduce"
     stage = Stage.UPDATE
-    replaces_optimizer = True
+    has_switch = replaces_optimizer = True
     fails_when_sharded = "each worker must hold all weights. Use DistributedDataParallel"
 
     def __init__(
         self,
-        rho: float = 0.55,
-        gamma: float = 0.9,
-        alpha: float = 0.001,
-        sigma: float = 0.4,
-        n_components: int = 32,
-        pca_mat_path: PathLike | None = None,
-        weight_load_dir: PathLike | None = None,
-        timeout: int = 1800,
+        rho: Share = 0.55,
+        gamma: Share = 0.9,
+        alpha: NotNegative = 0.001,
+        sigma: Share = 0.4,
+        n_components: Count = 32,
+        pca_mat_path: settings.Path | None = None,
+        weight_load_dir: settings.Path | None = None,
+        timeout: Count = 1800,
     ) -> None:
         self.rho, self.gamma, self.sigma = (
             _share("rho", rho),
@@ -68,7 +75,7 @@ class DimReduce(Method):
         self._timeout = real_number("timeout", timeout)
 
     def set_up(self) -> None:
-        trained = self.engine.trained_parameters()
+        trained = self.context.trained_parameters()
         self._weights: list[Tensor] = list(trained)
         if not trained or any(not p.is_floating_point() for p in trained):
             raise ConfigError(
@@ -84,6 +91,7 @@ class DimReduce(Method):
         self._last_gradient: Tensor | None = None
         self._residual = torch.zeros(self._basis.shape[1])
         self.step_size, self._accepted = 0.0, 0
+        self._closure: Closure | None = None
         self._report()
 
     def _report(self) -> None:
@@ -95,8 +103,16 @@ class DimReduce(Method):
     def shared_settings(self) -> dict[str, Any]:
         return {**super().shared_settings(), "basis": self._basis_id}
 
+    def run_closure(self, closure: Callable[[], Any]) -> Any:
+        self._closure = Closure(self.context, closure)
+        return self._closure.run()
+
+    def after_update(self) -> None:
+        self._closure = None
+
     def gradients_ready(self, update: Update) -> None:
-        assert update.trials is not None
+        if (closure := self._closure) is None:
+            raise ConfigError("dim_reduce cannot flush before a call of optimizer.step(closure).")
         device = self._weights[0].device
         self._basis, self._residual = self._basis.to(device), self._residual.to(device)
         with torch.autocast(device.type, enabled=False):
@@ -111,8 +127,8 @@ class DimReduce(Method):
             move, explained = torch.stack([direction, reduced]).to(self._basis) @ self._basis
         start = [weight.clone() for weight in self._weights]
         try:
-            loss = update.trials.present_loss() if update.flushing else update.trials.first_loss()
-            size = self._search(update.trials, start, move, loss, float(reduced @ direction))
+            loss = closure.present_loss() if update.flushing else closure.first_loss()
+            size = self._search(closure, start, move, loss, float(reduced @ direction))
         except BaseException:
             torch._foreach_copy_(self._weights, start)
             raise
@@ -125,11 +141,11 @@ class DimReduce(Method):
         self._report()
 
     def _search(
-        self, trials: Trials, start: list[Tensor], move: Tensor, loss: float, slope: float
+        self, closure: Closure, start: list[Tensor], move: Tensor, loss: float, slope: float
     ) -> float:
         for size in (1.0, self.rho):
             self._place(start, move, size)
-            if trials.present_loss() < loss + self.sigma * size * slope:
+            if closure.present_loss() < loss + self.sigma * size * slope:
                 return size
         return 0.0
 

@@ -1,4 +1,4 @@
-"""The user's objects and habits, under the engine."""
+"""The user's objects and habits, under the runtime."""
 
 import copy
 import dataclasses
@@ -48,7 +48,7 @@ def make(kind, model):
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_any_optimizer_is_unchanged_by_the_idle_engine(kind):
+def test_any_optimizer_is_unchanged_by_the_idle_runtime(kind):
     model = small_resnet()
     reference = copy.deepcopy(model)
     optimizer = make(kind, model)
@@ -157,7 +157,7 @@ def test_nested_inputs_and_outputs_keep_their_types(config):
 
 
 @pytest.mark.parametrize("form", ["tensor", "tuple", "dict"])
-def test_an_example_lets_the_probe_run_inside_the_call(form):
+def test_an_example_lets_the_checks_run_inside_the_call(form):
     model, x = mlp6(), torch.randn(4, 3)
     example = {"tensor": x, "tuple": (x,), "dict": {"input": x}}[form]
     assert "pending" not in sooner.boost(model, sgd(model), example=example).report()
@@ -187,12 +187,14 @@ def test_a_model_that_is_trained_in_evaluation_mode_is_sped_up_from_its_second_s
 
 
 def test_a_loop_that_never_calls_the_model_is_told():
-    model = nn.ModuleDict({"body": mlp6()})
+    model = nn.Linear(3, 2)
     optimizer = sgd(model)
-    sooner.boost(model, optimizer)
-    model["body"](torch.randn(4, 3)).sum().backward()
+    run = sooner.boost(model, optimizer)
+    model.weight.sum().backward()
+    optimizer.step()
     with pytest.warns(SoonerWarning, match="never called"):
         optimizer.step()
+    assert "pending" not in run.report()
 
 
 def test_lazy_layers():
@@ -257,9 +259,9 @@ def test_wrong_objects_are_refused():
         sooner.boost(nn.DataParallel(model), optimizer)
     run = sooner.boost(model, optimizer, "O0", config=accumulating(2))
     with pytest.raises(ConfigError, match="optimizer is already boosted"):
-        sooner.boost(model, optimizer)
-    with pytest.raises(ConfigError, match="model is already boosted"):
-        sooner.boost(model, sgd(model))
+        sooner.boost(model.fc0, optimizer)
+    with pytest.raises(ConfigError, match="total_steps"):
+        sooner.boost(model, sgd(model), "O0", methods=[m.Snapshots(".")])
     with pytest.raises(TypeError, match="DistributedDataParallel"):
         run.attach(model)
     assert run.applied == ["grad_accumulation"]

@@ -1,4 +1,4 @@
-"""Gradients under DDP when the engine averages them: what is sent, and that the mean is right."""
+"""Gradients under DDP when the runtime averages them: what is sent, and that the mean is right."""
 
 import copy
 import io

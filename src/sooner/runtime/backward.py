@@ -1,0 +1,91 @@
+"""Sees the backward pass, which the loop starts itself, from hooks on the model's outputs."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from sooner._torch_private import after_backward, running_loss
+from sooner.graph.pytree import tensors_in
+from sooner.graph.sandbox import Inputs
+from sooner.runtime.events import Backward, Batch, EntryPoint
+from sooner.runtime.lineup import Lineup
+from sooner.runtime.stopwatch import Stopwatch
+
+
+@dataclass(eq=False)
+class _Pass:
+    """Only the autograd graph holds it, so it dies with an output that the loop lets go of."""
+
+    entry: EntryPoint
+    # None once a backward pass has gone through it.
+    inputs: Inputs | None
+    batch: Batch
+    keeps_gradients: bool
+    thread: int = field(default_factory=threading.get_ident)
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+
+
+class BackwardPasses:
+    def __init__(self, lineup: Lineup, stopwatch: Stopwatch, *, is_sharded: bool) -> None:
+        self._lineup, self._stopwatch, self._is_sharded = lineup, stopwatch, is_sharded
+        # The passes that the running backward pass has reached.
+        self._reached: dict[_Pass, None] = {}
+        self._loss: Tensor | None = None
+        self._waiting: list[weakref.ref[_Pass]] = []
+        # Since the last update: the passes that were backpropagated, and the last one's loss.
+        self.batches: list[Batch] = []
+        self.loss: Tensor | None = None
+
+    def watch(self, entry: EntryPoint, inputs: Inputs, batch: Batch, output: Any) -> None:
+        keeps_gradients = any(m.needs_output_gradients for m in self._lineup.watchers)
+        watched = _Pass(entry, inputs, batch, keeps_gradients)
+        self._waiting.append(weakref.ref(watched))
+        for index, tensor in enumerate(tensors_in(output)):
+            # On the node, since a tensor with a hook of its own warns when it is saved.
+            if (node := tensor.grad_fn) is not None:
+                node.register_prehook(
+                    functools.partial(self._reach, watched, index, tensor.output_nr)
+                )
+
+    @property
+    def is_awaited(self) -> bool:
+        return any((seen := ref()) and seen.inputs is not None for ref in self._waiting)
+
+    def take_abandoned(self) -> bool:
+        """Between passes: whether one has been dropped, or its backward pass has failed."""
+        has_failed = bool(self._reached)
+        self._reached.clear()
+        count, self._waiting = len(self._waiting), [ref for ref in self._waiting if ref()]
+        return has_failed or len(self._waiting) < count
+
+    def end_update(self) -> None:
+        self.batches, self.loss, self._waiting = [], None, []
+
+    def _reach(self, watched: _Pass, index: int, slot: int, gradients: Sequence[Any]) -> None:
+        if not self._reached:
+            self._loss = running_loss(watched.thread)
+            self._lineup.frozen.clear_flags()
+            after_backward(self._end)
+        self._reached[watched] = None
+        if watched.keeps_gradients and watched.inputs is not None and gradients[slot] is not None:
+            watched.gradients[index] = gradients[slot].detach()
+
+    def _end(self) -> None:
+        reached, self._reached = self._reached, {}
+        self._waiting = [ref for ref in self._waiting if ref() not in reached]
+        if not self._is_sharded:  # FSDP2 reads the flags until the update
+            self._lineup.frozen.after_backward()
+        self._stopwatch.end("backward")
+        for seen in reached:
+            if seen.inputs is not None:
+                event = Backward(seen.entry, seen.inputs, seen.batch, self._loss, seen.gradients)
+                seen.inputs, seen.gradients = None, {}
+                self.batches.append(seen.batch)
+                self.loss = self._loss
+                for method in self._lineup.watchers:
+                    method.after_backward(event)

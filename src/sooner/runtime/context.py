@@ -1,0 +1,156 @@
+"""A method's read-only view of the run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from sooner.distributed.collectives import Collectives
+from sooner.distributed.reducer import Demands, GradientReducer
+from sooner.errors import ConfigError
+from sooner.optim.optimizers import runs_line_search
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.budget import Budget
+from sooner.runtime.interception import Around
+from sooner.runtime.surgery import replace_modules
+from sooner.runtime.wrappings import Owner
+
+Value = TypeVar("Value")
+
+
+class AllMethods(Demands, Protocol):
+    @property
+    def freezes(self) -> bool: ...
+
+    @property
+    def replaces_optimizer(self) -> bool: ...
+
+
+class Context:
+    """It leads to no other method, and none of its attributes can be set."""
+
+    __slots__ = ("_attachment", "_demands", "_owner", "_reducer")
+
+    def __init__(
+        self, attachment: Attachment, demands: AllMethods, reducer: GradientReducer, owner: Owner
+    ) -> None:
+        self._attachment, self._demands, self._reducer = attachment, demands, reducer
+        self._owner = owner
+
+    @property
+    def model(self) -> nn.Module:
+        return self._attachment.network
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The one whose steps are the run's updates."""
+        return self._attachment.optimizers[0]
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return tuple(self._attachment.optimizers)
+
+    @property
+    def budget(self) -> Budget:
+        return self._attachment.keeper.budget
+
+    @property
+    def updates(self) -> int:
+        return self.budget.updates
+
+    @property
+    def calls_per_update(self) -> int:
+        """The calls of `optimizer.step()` that a method's accumulation makes into one update."""
+        return self._demands.calls_per_update
+
+    @property
+    def seed(self) -> int:
+        return self._attachment.seed
+
+    @property
+    def example(self) -> Any:
+        """What the user passed as `example`, during `set_up`."""
+        return self._attachment.example
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._attachment.is_sharded
+
+    @property
+    def is_compiled_by_user(self) -> bool:
+        return self._attachment.is_compiled_by_user
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Judged when first asked, which all ranks must do at the same point."""
+        return self._attachment.is_pretrained()
+
+    @property
+    def has_freezing(self) -> bool:
+        """Whether any method freezes layers on some updates."""
+        return self._demands.freezes
+
+    @property
+    def has_line_search(self) -> bool:
+        """Whether an optimizer, or a method in its place, compares losses at nearby weights."""
+        return self._demands.replaces_optimizer or any(map(runs_line_search, self.optimizers))
+
+    def trained_parameters(self) -> dict[nn.Parameter, str]:
+        """Those that an optimizer holds and the user has not frozen, with their names."""
+        named = self._attachment.optimized_parameters()
+        return {p: name for p, name in named.items() if p.requires_grad}
+
+    def frozen_parameters(self) -> Sequence[Tensor]:
+        """Those that any method keeps out of the coming update."""
+        return self._demands.frozen_parameters()
+
+    @property
+    def collectives(self) -> Collectives | None:
+        return self._attachment.ranks.collectives
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        ranks = self._attachment.ranks
+        return ranks.attached if ranks.ddp is None else ranks.ddp
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether other ranks make the same updates as this one."""
+        return self._attachment.ranks.in_lockstep
+
+    @property
+    def has_own_gradients(self) -> bool:
+        """Whether the ranks hold different gradients when `optimizer.step()` begins."""
+        return self._reducer.leaves_gradients_unequal
+
+    def broadcast(self, value: Value) -> Value:
+        """Rank 0's `value`, in `prepare` or `begin_update`. Every rank must call it."""
+        return self._attachment.ranks.broadcast(value)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's `value`, under the same rule."""
+        return self._attachment.ranks.gather(value)
+
+    def any_reason(self, reason: str | None) -> str | None:
+        """The first rank's that has one, under the same rule."""
+        return next(filter(None, self.gather(reason)), None)
+
+    def until_removal(self) -> ExitStack:
+        """A new stack, which `remove()` closes if the method has not."""
+        return self._attachment.cleanup.enter_context(ExitStack())
+
+    def intercept(self, module: nn.Module, around: Around) -> Callable[[], None]:
+        """Route one module's training passes through `around`. Returns what undoes it."""
+        return self._attachment.wrappings.add(module, self._owner, around)
+
+    def replace_modules(self, replacements: Mapping[nn.Module, nn.Module]) -> None:
+        """Surgery, in `set_up`. It is undone if set-up fails, but not by `remove()`."""
+        if replacements and self._attachment.ranks.attached is not None:
+            raise ConfigError(
+                f"{self._owner.name} replaces layers, which DistributedDataParallel would not "
+                "notice. Call boost first, then wrap the model."
+            )
+        replace_modules(self.model, self.optimizer, replacements, self._attachment.rollback)

@@ -1,0 +1,111 @@
+"""Runs the model on a real batch and leaves no trace, to see what it does or to check a method."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sooner.errors import summarize
+from sooner.graph.sandbox import Inputs, device_of, run_sandboxed
+from sooner.graph.trace import Trace, trace_forward
+from sooner.runtime.events import Batch, Call, EntryPoint
+from sooner.runtime.wrappings import Kind, Wrappings
+
+Result = TypeVar("Result")
+
+
+class PassListener(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def before_forward(self, call: Call) -> None: ...
+
+    def after_forward(self, call: Call) -> None: ...
+
+
+class DryRun:
+    """Nothing that it does shows in weights, buffers, attributes, gradients or generators."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        entry: EntryPoint,
+        inputs: Inputs,
+        wrappings: Wrappings,
+    ) -> None:
+        self.model, self.entry, self.inputs = model, entry, inputs
+        self._wrappings = wrappings
+        self.failure = ""
+
+    def of(self, entry: EntryPoint, inputs: Inputs) -> "DryRun":
+        """One like it, for another pass."""
+        return DryRun(self.model, entry, inputs, self._wrappings)
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        return Batch.of(self.inputs)
+
+    @functools.cached_property
+    def trace(self) -> Trace | None:
+        """None, with the cause in `failure`, if the model cannot be run on the side."""
+        try:
+            with ExitStack() as scope:
+                self._wrappings.enter(scope, Kind.PLAIN)
+                entry = self.entry
+                return trace_forward(self.model, entry.function, self.inputs, owner=entry.owner)
+        except Exception as error:
+            self.failure = f"a dry run of the model failed ({summarize(error)})"
+            return None
+
+    def forward(self, methods: Sequence[PassListener], read: Callable[[Any], Result]) -> Result:
+        """What `read` finds in the output of a forward pass, with only `methods` at work."""
+
+        def passed() -> Result:
+            with self.passing(methods) as output:
+                return read(output)
+
+        return self.sandboxed(passed)
+
+    def sandboxed(
+        self,
+        action: Callable[[], Result],
+        weights: Callable[[Tensor], Tensor] = lambda weight: weight,
+    ) -> Result:
+        """Calls `action` while the model holds stand-ins, which are `weights` of its parameters."""
+        overwritten = self.trace.overwritten if self.trace else set()
+
+        def stand_in(name: str, weight: Tensor) -> Tensor:
+            return weights(weight.clone() if name in overwritten else weight)
+
+        return run_sandboxed(self.model, action, weights=stand_in)
+
+    @contextmanager
+    def passing(
+        self, methods: Sequence[PassListener], pack: Callable[[Tensor], Tensor] = Tensor.detach
+    ) -> Iterator[Any]:
+        """Inside `sandboxed`: yields the output of a pass. `pack` sees each saved tensor.
+
+        The backward pass belongs inside the block, since checkpointing repeats parts of the pass.
+        """
+        wrappings, inputs = self._wrappings, self.inputs.copy()
+        with ExitStack() as scope:
+            wrappings.enter(scope, Kind.TRAINING)
+            scope.callback(setattr, wrappings, "left_out", wrappings.left_out)
+            wrappings.left_out = tuple(wrappings.owners - {method.name for method in methods})
+            function = wrappings.around_entry(self.entry.owner, self.entry.function)
+            call = Call(function, inputs.args, inputs.kwargs, is_dry_run=True)
+            # The hooks also keep this pass out of a checkpoint that encloses the model.
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved), call.scope:
+                for method in methods:
+                    method.before_forward(call)
+                call.output = call.function(*call.args, **call.kwargs)
+                for method in reversed(methods):
+                    method.after_forward(call)
+            yield call.output

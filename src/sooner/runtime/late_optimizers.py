@@ -1,0 +1,45 @@
+"""Notices an optimizer that the loop builds after the call, such as one for a second phase."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from sooner.optim.optimizers import parameters_of
+from sooner.runtime.attachment import Attachment
+
+
+class LateOptimizers:
+    """Torch's global hook holds it weakly, so that a dropped run is freed."""
+
+    def __init__(
+        self,
+        attachment: Attachment,
+        adopt: Callable[[Optimizer], None],
+        is_busy: Callable[[], bool],
+    ) -> None:
+        self._attachment, self._adopt, self._is_busy = attachment, adopt, is_busy
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet(attachment.optimizers)
+        this = weakref.ref(self)
+
+        def after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if not torch.compiler.is_compiling() and (watcher := this()) is not None:
+                watcher.consider(optimizer)
+
+        self.remove = weakref.finalize(
+            self, register_optimizer_step_post_hook(after_any_step).remove
+        )
+
+    def consider(self, optimizer: Optimizer) -> None:
+        if optimizer in self._seen:
+            return
+        self._seen.add(optimizer)
+        # A wrapper around a known optimizer shares its groups, or steps inside or around it.
+        known = {id(group) for own in self._attachment.optimizers for group in own.param_groups}
+        if self._is_busy() or not known.isdisjoint(map(id, optimizer.param_groups)):
+            return
+        if not set(self._attachment.network.parameters()).isdisjoint(parameters_of(optimizer)):
+            self._adopt(optimizer)

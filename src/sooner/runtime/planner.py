@@ -1,0 +1,131 @@
+"""Decides when the methods must look at the model anew, and has them do so."""
+
+import functools
+import itertools
+import logging
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from sooner.distributed.collectives import is_first_rank
+from sooner.graph.sandbox import Inputs
+from sooner.graph.trace import Trace
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Batch, EntryPoint
+from sooner.runtime.lineup import Lineup
+from sooner.runtime.method import STATUS, Method
+from sooner.runtime.support import refuse_late_sharding
+
+logger = logging.getLogger("sooner")
+
+# Batches count as changed for good when this many updates in a row differ by this factor.
+_LASTING_UPDATES, _OTHER_SIZE = 16, 2
+# How often a pass that was a poor sample, or whose dry run failed, leads to another plan.
+_MOST_RETRIES = 3
+
+
+class Planner:
+    """One plan serves a load, and a new entry point, group, device, dtype or size of batch."""
+
+    def __init__(self, attachment: Attachment, lineup: Lineup) -> None:
+        self._attachment, self._lineup = attachment, lineup
+        self._traces: dict[EntryPoint, Trace] = {}
+        self._planned: set[EntryPoint] = set()
+        self._fingerprint: Any = None
+        self._size = self._sizes_differed = self._retries = 0
+        # Whether the batch that was planned on may be a stray one, or its dry run failed.
+        self._is_provisional = self._has_failed = False
+
+    def dry_run(self, entry: EntryPoint, inputs: Inputs) -> DryRun:
+        attachment = self._attachment
+        return DryRun(attachment.network, entry, inputs, attachment.wrappings)
+
+    @property
+    def has_seen_nothing(self) -> bool:
+        return not (self._traces or self._has_failed)
+
+    def reset(self) -> None:
+        self._planned.clear()
+
+    def note_backward(self, batches: Sequence[Batch]) -> None:
+        """At an update. Ranks would differ on their batches' sizes, so they keep their plan."""
+        self._is_provisional = False
+        if not batches or self._attachment.ranks.collectives is not None:
+            return
+        differs = all(self._is_other_size(batch) for batch in batches)
+        self._sizes_differed = self._sizes_differed + 1 if differs else 0
+        if self._sizes_differed >= _LASTING_UPDATES:
+            self.reset()
+
+    def is_due(self, dry_run: DryRun, *, begins_update: bool) -> bool:
+        if begins_update and self._fingerprint != (fingerprint := self._take_fingerprint()):
+            self._fingerprint = fingerprint
+            self.reset()
+        if dry_run.entry not in self._planned:
+            refuse_late_sharding(self._attachment)
+            # This pass creates a lazy model's weights, and the next one is planned on.
+            return not _has_lazy_tensors(dry_run.model)
+        is_stray = (
+            self._is_provisional
+            and self._attachment.ranks.collectives is None
+            and self._is_other_size(dry_run.batch)
+        )
+        if (is_stray or (self._has_failed and begins_update)) and self._retries < _MOST_RETRIES:
+            self._retries += 1
+            return True
+        return False
+
+    def plan(self, dry_run: DryRun, *, is_final: bool = True) -> None:
+        """Unless `is_final`, the first training pass is planned on as well."""
+        self._prepare(dry_run, self._lineup.watchers)
+        for method in self._lineup.methods if is_first_rank() else ():
+            logger.info("%s %s: %s", STATUS[method.applied], method.name, method.detail)
+        if is_final:
+            self._is_provisional = not self._attachment.keeper.budget.updates
+            self._planned.add(dry_run.entry)
+            self._size, self._sizes_differed = dry_run.batch.size, 0
+
+    def plan_without_gradients(self, dry_run: DryRun) -> None:
+        """So that a pass under `no_grad` that comes first agrees with the one that follows it."""
+        supervisor = self._lineup.supervisor
+        if supervisor is None or not supervisor.acts_without_gradients:
+            return
+        if not (self._attachment.ranks.share_this_pass or _has_lazy_tensors(dry_run.model)):
+            self._has_failed = dry_run.trace is None
+            if not self._has_failed:
+                self._prepare(dry_run, [supervisor])
+
+    def _prepare(self, dry_run: DryRun, methods: Sequence[Method]) -> None:
+        trace = dry_run.trace
+        # One rank's failure must not leave the others waiting in a collective.
+        failure = next(filter(None, self._attachment.ranks.gather(dry_run.failure)), "")
+        self._has_failed = bool(failure)
+        if failure or trace is None:
+            dry_run.trace, dry_run.failure = None, failure
+        else:
+            self._traces[dry_run.entry] = trace
+            dry_run.trace = functools.reduce(operator.or_, self._traces.values())
+            self._lineup.frozen.learn(dry_run.trace)
+        for method in methods:
+            if method.failure is None:
+                method.prepare(dry_run)
+
+    def _is_other_size(self, batch: Batch) -> bool:
+        return not self._size / _OTHER_SIZE < batch.size < self._size * _OTHER_SIZE
+
+    def _take_fingerprint(self) -> Any:
+        """Quick enough for every update. A freeze that comes and goes is no news."""
+        groups = [g["params"] for o in self._attachment.optimizers for g in o.param_groups]
+        first = next(itertools.chain.from_iterable(groups), None)
+        trained = sum(p.requires_grad for group in groups for p in group)
+        most_trained = max(trained, self._fingerprint[-1] if self._fingerprint else 0)
+        place = None if first is None else (first.device, first.dtype)
+        return place, [len(group) for group in groups], most_trained
+
+
+def _has_lazy_tensors(model: nn.Module) -> bool:
+    return any(map(is_lazy, itertools.chain(model.parameters(), model.buffers())))

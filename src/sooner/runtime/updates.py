@@ -1,0 +1,55 @@
+"""Counts the run's updates, and ends each, however many optimizers take part in it."""
+
+from torch.optim import Optimizer
+
+from sooner.optim.optimizers import parameters_of
+from sooner.runtime.attachment import Attachment
+from sooner.runtime.lineup import Lineup
+from sooner.runtime.method import Stage
+from sooner.runtime.passes import ForwardPasses
+
+# Another optimizer takes the lead after so many steps without one of the first.
+_STEPS_TO_REPLACE, _STEPS_TO_OUTLAST = 2, 64
+
+
+class Updates:
+    def __init__(self, attachment: Attachment, lineup: Lineup, passes: ForwardPasses) -> None:
+        self._attachment, self._lineup, self._passes = attachment, lineup, passes
+        self._steps_of_others = 0
+        self._is_end_due = False
+
+    def conclude(self, optimizer: Optimizer) -> None:
+        """After a step of `optimizer` that changed the weights."""
+        attachment, methods = self._attachment, self._lineup.methods
+        is_leading = optimizer is attachment.optimizers[0] or self._takes_lead(optimizer)
+        attachment.updated, is_overdue = True, is_leading and self._is_end_due
+        if is_leading:
+            self._steps_of_others, self._is_end_due = 0, True
+            is_followed = any(method.follows_budget and method.applied for method in methods)
+            attachment.keeper.count_update(attachment.ranks.broadcast_between_passes, is_followed)
+            for method in methods:
+                method.after_update()
+        self._passes.stopwatch.end("optimizer")
+        # A generator's pass may outlive the discriminator's step, and must keep its settings.
+        is_shared = len(attachment.optimizers) > 1 and self._passes.backward.is_awaited
+        if self._is_end_due and (is_overdue or not is_shared):
+            self._is_end_due = False
+            self._passes.end_update()
+
+    def _takes_lead(self, optimizer: Optimizer) -> bool:
+        optimizers = self._attachment.optimizers
+        self._steps_of_others += 1
+        if self._steps_of_others == _STEPS_TO_REPLACE:
+            if set(parameters_of(optimizer)).isdisjoint(parameters_of(optimizers[0])):
+                return False
+        elif self._steps_of_others < _STEPS_TO_OUTLAST:
+            return False
+        optimizers.insert(0, optimizers.pop(optimizers.index(optimizer)))
+        for method in self._lineup.methods:
+            if (
+                method.applied
+                and not method.serves_any_optimizer
+                and method.stage > Stage.INITIALISATION
+            ):
+                method.step_back("the loop has gone on with another optimizer")
+        return True
