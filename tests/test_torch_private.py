@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 
 import torch
 import torch.distributed as dist
@@ -102,3 +103,36 @@ def test_onednn_bfloat16_follows_the_instruction_set_limit():
 def test_is_batch_norm():
     assert all(private.is_batch_norm(kind(2)) for kind in (nn.BatchNorm1d, nn.SyncBatchNorm))
     assert not private.is_batch_norm(nn.InstanceNorm2d(2))
+
+
+def test_running_loss():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    weight.register_hook(lambda _: seen.append(private.running_loss(threading.get_ident())))
+    weight.sum().backward()
+    torch.autograd.grad(weight.sum() * 2, weight)
+    (weight * 3).backward(torch.ones(2))
+    assert seen == [2, 4, None]
+
+
+def test_pytree_children():
+    children, rebuild = private.pytree_children({"a": (1, 2), "b": 3})
+    assert children == [(1, 2), 3]
+    assert rebuild([4, 5]) == {"a": 4, "b": 5}
+    assert private.pytree_children(torch.ones(2)) is None
+
+
+def test_local_batch_norm():
+    x = torch.randn(4, 2)
+    assert private.local_batch_norm(nn.SyncBatchNorm(2), x).equal(nn.BatchNorm1d(2)(x))
+
+
+def test_is_joining(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        assert not private.is_joining(wrapper)
+        with wrapper.join():
+            assert private.is_joining(wrapper)
+    finally:
+        dist.destroy_process_group()

@@ -80,7 +80,7 @@ class Autotuner(Method):
             for method in self._methods:
                 method.reopen()
             raise
-        self._guard.first_distances = self._options.distances
+        self._guard.start(dry_run.trace, self._options.distances)
         for search in self._searches.values():
             search.restart()
         self._judged = [m for m in self._options.open_methods if m.phase is None and m.use == AUTO]

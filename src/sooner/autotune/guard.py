@@ -6,6 +6,7 @@ import torch
 
 from sooner.autotune.checks import Check
 from sooner.autotune.method import Autotuned
+from sooner.graph.trace import Trace
 from sooner.runtime.context import Context
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward
@@ -37,8 +38,12 @@ class Guard:
         self._period = _PERIOD_ON_CPU
         self._dry_run: DryRun | None = None
         self._backward: Backward | None = None
-        # From the check before the first pass, which spares the first look its own passes.
-        self.first_distances: Mapping[int, float] = {}
+        # From the plan and its check, which spare a look some passes of its own.
+        self._first_distances: Mapping[int, float] = {}
+        self._trace: Trace | None = None
+
+    def start(self, trace: Trace | None, distances: Mapping[int, float]) -> None:
+        self._trace, self._first_distances = trace, distances
 
     @property
     def guarded(self) -> list[Autotuned]:
@@ -68,9 +73,10 @@ class Guard:
         dry_run, backward, self._dry_run, self._backward = self._dry_run, self._backward, None, None
         if dry_run is None or backward is None or not self.guarded:
             return
-        distances, reason = self.first_distances, None
+        distances, reason = self._first_distances, None
         if not self._is_first:
             dry_run = dry_run.of(backward.entry, backward.inputs)
+            dry_run.trace = self._trace
             eager = [method for method in self._methods if not method.is_checked_as_trained]
             check = Check(dry_run, eager, self._context, backward.output_gradients)
             reason, distances = check.objection(), check.distances

@@ -109,20 +109,21 @@ class Lowering(Autotuned):
         self._trained = tensors[0] if tensors else None
         if any(map(_is_differentiated, tensors)):
             self.step_back(_DERIVATIVES)
-        elif self._evaluated and self._was_evaluated(torch.cat(list(self._evaluated))):
+        elif self._was_evaluated():
             self.step_back(_HELD_AGAINST_EVALUATION)
 
     def before_evaluation(self, inputs: Inputs) -> None:
         is_watching = self.is_automatic and self.applied is not False
         if is_watching and inputs.tensors and self.may_lower_precision(inputs.tensors[0].device):
             self._evaluated.append(_row_hashes(inputs.tensors[0]))
-            if self.applied and self._was_evaluated(self._evaluated[-1]):
+            if self.applied and self._was_evaluated():
                 self.step_back(_HELD_AGAINST_EVALUATION)
 
-    def _was_evaluated(self, hashes: Tensor) -> bool:
-        """Whether most rows of the present training batch are among these."""
-        if self._trained is None or not len(hashes):
+    def _was_evaluated(self) -> bool:
+        """Whether most rows of the present training batch have been evaluated on these weights."""
+        if self._trained is None or not self._evaluated:
             return False
+        hashes = torch.cat(list(self._evaluated))
         return bool(torch.isin(_row_hashes(self._trained), hashes).float().mean() > 0.5)
 
     def end_update(self, times: StepTimes | None) -> None:
