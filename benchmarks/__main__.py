@@ -18,7 +18,7 @@ from sooner.demo.data import DataError, load
 
 SUITES = ("headline", "ablation", "step_time", "quality", "freezing", "overhead")
 SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "commit")
-SUITES += ("compare", "trainers", "zoo")
+SUITES += ("autotuning", "compare", "trainers", "zoo")
 # These read what Linux counts for a process, or fork.
 _LINUX_ONLY = ("traffic", "merge", "failures", "commit")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")

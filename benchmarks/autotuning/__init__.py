@@ -1,0 +1,54 @@
+"""What autotuning costs beside the same choices pinned by hand, and how surely it chooses."""
+
+import statistics
+from typing import Any
+
+from benchmarks.autotuning import costs, steady, tenth
+from benchmarks.harness import Options, Results, in_new_process, table
+
+
+def _ratio(pairs: list[dict[str, Any]]) -> str:
+    ratios = [pair["autotuned"] / pair["pinned"] for pair in pairs]
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f} in {len(pairs)} pairs)" * (len(pairs) > 1)
+    seconds = statistics.median(pair["pinned"] for pair in pairs)
+    return f"{statistics.median(ratios):.2f}× the pinned run's {seconds:.1f} s{spread}"
+
+
+def run(results: Results, options: Options) -> str:
+    def measure(key: str, function: Any, *args: Any) -> Any:
+        return results.measure(f"autotuning/{key}", function, *args, options)
+
+    rows = []
+    for name, steps, repeats, is_noisy in (("ResNet-20", 40, 5, True), ("MiniLM", 200, 1, False)):
+        steps, repeats = (12, 1) if options.quick else (steps, repeats)
+        pins = measure(f"{name}/choices", in_new_process, costs.settled_choices, name, steps)
+        pairs = [
+            measure(f"{name}/{index}", costs.beside_pinned, name, steps, pins, is_noisy)
+            for index in range(repeats)
+        ]
+        label = f"{steps} steps of {name}{', with a noisy neighbour' * is_noisy}"
+        rows.append([label, _ratio(pairs)])
+    for name in ("large GPT", "BERT-large"):
+        plain, safe = (
+            measure(f"{name}/first step/{arm}", in_new_process, costs.first_step, name, arm)
+            for arm in ("plain", "safe")
+        )
+        figures = (
+            f"{safe['seconds'] / plain['seconds']:.2f}× plain's {plain['seconds']:.1f} s; "
+            f"peak memory {safe['peak_mib'] / plain['peak_mib']:.2f}×"
+        )
+        rows.append([f"First step of {name}, {plain['parameters'] / 1e6:.0f}M weights", figures])
+    for label, saves in (("saves", True), ("wastes", False)):
+        found = measure(f"a tenth/{label}", in_new_process, tenth.trials, saves)
+        updates = statistics.median(run["updates"] for run in found)
+        right = f"right in {sum(run['is_right'] for run in found)} of {len(found)} runs"
+        question = f"A choice that {label} a tenth of a step, with a noisy neighbour"
+        rows.append([question, f"{right}, after {updates:.0f} updates"])
+    for name in steady.NETWORKS:
+        found = measure(f"own work/{name}", in_new_process, steady.own_work, name)
+        added = f"{1e3 * found['added']:.2f} ms on a step of {1e3 * found['step']:.1f} ms"
+        rows.append([f"Own work in a steady step, {found['modules']} modules, {name}", added])
+    for name in ("ResNet-20", "GPT"):
+        share = measure(f"lowered/{name}", in_new_process, steady.lowered_share, name)
+        rows.append([f"Arithmetic of {name}'s products that runs in bfloat16", f"{share:.1%}"])
+    return table(["Question", "Measured"], rows)

@@ -1,0 +1,80 @@
+"""A step once the choices have settled: the library's own work, and what runs in bfloat16."""
+
+import copy
+import statistics
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+import sooner
+from benchmarks.harness import Options, clock
+from benchmarks.models import loss_of
+from benchmarks.workloads import WORKLOADS
+
+# A block, and the shape of its input. The layers are tiny, so that a small cost shows.
+NETWORKS = {
+    "dense": (lambda: (nn.Linear(8, 8), nn.Tanh()), (4, 8)),
+    "convolutional": (lambda: (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()), (2, 4, 4, 4)),
+}
+
+
+def own_work(name: str, options: Options) -> dict[str, Any]:
+    """Beside a plain copy, to which the same choices are applied by hand."""
+    block, shape = NETWORKS[name]
+    layers = [layer for _ in range(500 // len(block()) + 1) for layer in block()]
+    boosted, x = nn.Sequential(*layers[:499]).to(options.device), torch.randn(shape)
+    plain = copy.deepcopy(boosted)
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
+        start = clock(options.device)
+        model(x.to(options.device)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return clock(options.device) - start
+
+    optimizer = torch.optim.AdamW(boosted.parameters(), 1e-6)
+    run = sooner.boost(boosted, optimizer, skip=["compile"])
+    while not run._runtime.lineup.supervisor.is_settled:
+        step(boosted, optimizer)
+    optimizer.state_dict()  # fixes the choices
+    if "channels_last" in run.applied:
+        x = x.contiguous(memory_format=torch.channels_last)
+    by_hand = torch.optim.AdamW(plain.parameters(), 1e-6, fused="fused_optimizer" in run.applied)
+    pairs = [
+        (step(plain, by_hand), step(boosted, optimizer)) for _ in range(5 if options.quick else 300)
+    ]
+    return {
+        "modules": len(list(boosted.modules())),
+        "applied": run.applied,
+        "step": statistics.median(without for without, _ in pairs),
+        "added": statistics.median(with_it - without for without, with_it in pairs),
+    }
+
+
+class _Arithmetic(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lowered = self.total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if count := flop_registry.get(func.overloadpacket):
+            flops = count(*args, **(kwargs or {}), out_val=output)
+            self.total += flops
+            self.lowered += flops * (args[0].dtype == torch.bfloat16)
+        return output
+
+
+def lowered_share(name: str, options: Options) -> float:
+    """Counted over the forward and the backward pass, with attention as matrix products."""
+    workload = WORKLOADS[name]
+    model, (x, y) = workload.model(), next(workload.source(options, 2, workload.extent))
+    config = {"bfloat16": {"use": "untimed"}, "attention": {"use": "untimed"}}
+    sooner.boost(model, workload.optimizer(model, workload.rate, None), "O0", config=config)
+    loss_of(model(x), y).backward()
+    with _Arithmetic() as counted:
+        loss_of(model(x), y).backward()
+    return counted.lowered / counted.total
