@@ -1,5 +1,7 @@
 """Meets the unchecked demands of torch's fused optimizer kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
@@ -7,11 +9,56 @@ from torch.optim import SGD, Optimizer
 from sooner.optim.optimizers import Group, gradient_decay
 
 
-def make_fit_for_fusion(optimizer: Optimizer, group: Group) -> None:
+class Fusion:
+    """Makes groups fit before every update, and looks closely only at one that has changed.
+
+    That covers loads, layout changes and hand-set gradients.
+    """
+
+    def __init__(self) -> None:
+        # By the group's id. Holding the group and the optimizer's state keeps their ids theirs.
+        self._known: dict[int, tuple[Group, Any, list[Tensor], Any, bool]] = {}
+
+    def make_fit(self, optimizer: Optimizer, group: Group) -> bool:
+        """Returns False for a group that no fused kernel updates rightly."""
+        _, state, kernels, layouts, fits = self._known.get(id(group), (None, None, [], None, False))
+        if state is optimizer.state and layouts == _layouts(optimizer, group, kernels):
+            return fits
+        if state is not optimizer.state:  # a load has replaced the groups too
+            self._known = {k: v for k, v in self._known.items() if v[1] is optimizer.state}
+        kernels = [p for p in group["params"] if p.dim() >= 4]
+        layouts, fits = _layouts(optimizer, group, kernels), all(map(_can_fuse, group["params"]))
+        is_mended = fits and _mend(optimizer, group)
+        self._known[id(group)] = (group, optimizer.state, kernels, not is_mended and layouts, fits)
+        return fits
+
+
+def _layouts(optimizer: Optimizer, group: Group, kernels: list[Tensor]) -> Any:
+    """Only kernels have a memory format that `Module.to` can change."""
+    try:
+        gradients = [None if (g := p.grad) is None else g.stride() for p in group["params"]]
+    except RuntimeError:  # compressed sparse layouts have no strides
+        return None
+    first = next(((p.device, p.dtype) for p in group["params"]), None)
+    others = len(optimizer.state), bool(group.get("momentum")), first
+    return gradients, list(map(Tensor.stride, kernels)), others
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    if gradient is None:
+        return True
+    # On a CPU, torch 2.13's fused SGD silently leaves most of a half-precision tensor unchanged.
+    is_cpu_half = gradient.is_cpu and gradient.element_size() < 4
+    return gradient.is_floating_point() and gradient.layout == torch.strided and not is_cpu_half
+
+
+def _mend(optimizer: Optimizer, group: Group) -> bool:
     """Fused kernels walk raw memory: state with other strides than its parameter goes wrong.
 
-    This runs before every update, so it covers loads, layout changes and hand-set gradients.
+    Returns whether a gradient had to be copied, as the next one may have to be.
     """
+    has_copied = False
     trained = [p for p in group["params"] if p.grad is not None]
     for parameter in trained:
         state = optimizer.state.get(parameter, {})
@@ -21,12 +68,14 @@ def make_fit_for_fusion(optimizer: Optimizer, group: Group) -> None:
         strides = parameter.stride()
         if parameter.grad.stride() != strides:
             parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
+            has_copied = True
         for key, value in state.items():
             is_like_parameter = isinstance(value, Tensor) and value.shape == parameter.shape
             if is_like_parameter and value.stride() != strides:
                 state[key] = torch.empty_like(parameter).copy_(value)
     if isinstance(optimizer, SGD) and group["momentum"]:
         _create_late_momentum(optimizer, group, trained)
+    return has_copied
 
 
 def _create_late_momentum(optimizer: SGD, group: Group, trained: list[Tensor]) -> None:

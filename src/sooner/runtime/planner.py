@@ -36,6 +36,7 @@ class Planner:
         self._traces: dict[EntryPoint, Trace] = {}
         self._planned: set[EntryPoint] = set()
         self._fingerprint: Any = None
+        self._never_trained: list[nn.Parameter] = []
         self._size = self._sizes_differed = self._retries = 0
         # Whether the batch that was planned on may be a stray one, or its dry run failed.
         self._is_provisional = self._has_failed = False
@@ -62,8 +63,7 @@ class Planner:
             self.reset()
 
     def is_due(self, dry_run: DryRun, *, begins_update: bool) -> bool:
-        if begins_update and self._fingerprint != (fingerprint := self._take_fingerprint()):
-            self._fingerprint = fingerprint
+        if begins_update and self._has_changed():
             self.reset()
         if dry_run.entry not in self._planned:
             refuse_late_sharding(self._attachment)
@@ -117,14 +117,17 @@ class Planner:
     def _is_other_size(self, batch: Batch) -> bool:
         return not self._size / _OTHER_SIZE < batch.size < self._size * _OTHER_SIZE
 
-    def _take_fingerprint(self) -> Any:
+    def _has_changed(self) -> bool:
         """Quick enough for every update. A freeze that comes and goes is no news."""
         groups = [g["params"] for o in self._attachment.optimizers for g in o.param_groups]
         first = next(itertools.chain.from_iterable(groups), None)
-        trained = sum(p.requires_grad for group in groups for p in group)
-        most_trained = max(trained, self._fingerprint[-1] if self._fingerprint else 0)
-        place = None if first is None else (first.device, first.dtype)
-        return place, [len(group) for group in groups], most_trained
+        fingerprint = first is not None and (first.device, first.dtype), list(map(len, groups))
+        if fingerprint != self._fingerprint:
+            self._fingerprint, self._never_trained = fingerprint, list(itertools.chain(*groups))
+        elif not any(p.requires_grad for p in self._never_trained):
+            return False
+        self._never_trained = [p for p in self._never_trained if not p.requires_grad]
+        return True
 
 
 def _has_lazy_tensors(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import ConfigError
-from sooner.optim.fused import make_fit_for_fusion
+from sooner.optim.fused import Fusion
 from sooner.optim.optimizers import innermost, parameters_of, scale_gradients
 from sooner.runtime.attachment import Attachment
 from sooner.runtime.events import Update
@@ -43,6 +43,7 @@ class Steps:
         is_first = optimizer is attachment.optimizers[0]
         self._methods = [m for m in lineup.methods if is_first or m.serves_any_optimizer]
         self._update: Update | None = None
+        self._fusion = Fusion()
         self._flushing = self.is_running = False
         self._replacement = next((m for m in self._methods if m.replaces_optimizer), None)
         attachment.cleanup.callback(intercept_step(optimizer, self._around))
@@ -169,12 +170,12 @@ class Steps:
     def _before_update(self, update: Update, optimizer: Optimizer) -> None:
         if not self._methods:
             return
+        fused_by_user = [group for group in optimizer.param_groups if group.get("fused")]
         with torch.no_grad():
             for method in self._methods:
                 method.before_update(update, optimizer)
-            for group in optimizer.param_groups:
-                if group.get("fused"):
-                    make_fit_for_fusion(optimizer, group)
+            for group in fused_by_user:
+                self._fusion.make_fit(optimizer, group)
 
     def _lacks_gradients(self) -> bool:
         """No backward pass has run, as opposed to one that reached frozen parameters alone."""

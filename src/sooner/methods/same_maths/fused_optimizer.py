@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from sooner.autotune.method import Autotuned, Conditions
 from sooner.errors import summarize
 from sooner.graph.trace import Trace
+from sooner.optim.fused import Fusion
 from sooner.optim.optimizers import Group, innermost, is_torchs_own, override
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
@@ -39,6 +40,7 @@ class FusedOptimizer(Autotuned):
     def set_up(self) -> None:
         super().set_up()
         self._objections: dict[tuple[Any, ...], str | None] = {}
+        self._fusion = Fusion()
 
     def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
         optimizer = innermost(self.context.optimizer)
@@ -92,10 +94,11 @@ class FusedOptimizer(Autotuned):
             return
         is_first = optimizer is innermost(self.context.optimizer)
         for group in optimizer.param_groups:
-            fits = self.choice != "fused" or all(map(_can_fuse, group["params"]))
-            if not (fits and group["params"] and _is_open(group)):
+            if not (group["params"] and _is_open(group)):
                 continue
-            if is_first or not self._objection(optimizer, group, self.choice):
+            if not is_first and self._objection(optimizer, group, self.choice):
+                continue
+            if self.choice != "fused" or self._fusion.make_fit(optimizer, group):
                 override(update.scope, group, **_flags(group, self.choice))
 
 
@@ -122,15 +125,6 @@ def _is_open(group: Group) -> bool:
     """Whether the user left the implementation to torch."""
     chosen = group.get("fused") is not None or group.get("foreach") is not None
     return not (chosen or group.get("differentiable") or group.get("capturable"))
-
-
-def _can_fuse(parameter: Tensor) -> bool:
-    gradient = parameter.grad
-    if gradient is None:
-        return True
-    # On a CPU, torch 2.13's fused SGD silently leaves most of a half-precision tensor unchanged.
-    is_cpu_half = gradient.is_cpu and gradient.element_size() < 4
-    return gradient.is_floating_point() and not (gradient.is_sparse or is_cpu_half)
 
 
 def _sample_of(parameter: Tensor) -> Tensor:
