@@ -136,4 +136,8 @@ def first_step(name: str, arm: str, options: Options) -> dict[str, Any]:
     seconds = loop.train(1)
     loop.train(2)
     parameters = sum(p.numel() for p in loop.model.parameters())
-    return {"seconds": seconds, "peak_mib": peak_mebibytes(options.device), "parameters": parameters}
+    return {
+        "seconds": seconds,
+        "peak_mib": peak_mebibytes(options.device),
+        "parameters": parameters,
+    }

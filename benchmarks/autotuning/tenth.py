@@ -51,7 +51,9 @@ def _trial(saves: bool, device: str) -> dict[str, Any]:
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     run = sooner.boost(model, optimizer, "O0", methods=[Flip(saves)], total_steps=_STEPS)
     while not run._runtime.lineup.supervisor.is_settled:
-        model(torch.randn(256, _WIDTH, device=device, requires_grad=True)).square().mean().backward()
+        model(
+            torch.randn(256, _WIDTH, device=device, requires_grad=True)
+        ).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     return {"is_right": model.is_short, "updates": run.updates}
