@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from chaos import Noisy
 from support import assert_same, sgd, weights_of
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from sooner import ft
 from sooner.distributed.collectives import decode, encode
@@ -148,14 +148,10 @@ def test_a_foreign_checkpoint_is_refused_and_kept(tmp_path):
     with pytest.raises(ConfigError, match="another model"):
         build(tmp_path, width=5)
     path = tmp_path / "step-000000002" / "manifest.json"
-    for change, message in (
-        ({"world_size": 4}, "world size of 4"),
-        ({"version": 2}, "Upgrade sooner"),
-    ):
-        manifest = json.loads(path.read_text()) | change
-        path.write_text(json.dumps(manifest | {"sha256": checkpoint_format._seal(manifest)}))
-        with pytest.raises(ConfigError, match=message):
-            build(tmp_path)
+    manifest = json.loads(path.read_text()) | {"version": checkpoint_format.VERSION + 1}
+    path.write_text(json.dumps(manifest | {"sha256": checkpoint_format._seal(manifest)}))
+    with pytest.raises(ConfigError, match="Upgrade sooner"):
+        build(tmp_path)
     assert names(tmp_path) == ["step-000000002"]
 
 
@@ -188,16 +184,10 @@ def test_an_error_is_replayed_once_and_then_raised():
     assert_same(*attempts)
 
 
-class _Stream(IterableDataset):
-    def __iter__(self):
-        yield 1
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"loader": [1]}, "takes a DataLoader"),
-        ({"loader": DataLoader(_Stream())}, "IterableDataset"),
         ({"model": None}, "plain model"),
         ({"state": {"count": 3}}, r"state\['count'\] is a int"),
         ({"state": [1]}, "must be a dict"),

@@ -1,5 +1,6 @@
 """Every use of a private torch API. tests/test_torch_private.py checks each one."""
 
+import os
 import sys
 import threading
 from collections import OrderedDict
@@ -143,6 +144,47 @@ def reconnect_fsdp(modules: list[Any]) -> None:
 
 def all_process_groups() -> list[Any]:
     return list(dist.distributed_c10d._world.pg_map)
+
+
+def abort_together(groups: list[Any]) -> None:
+    """Aborts of NCCL communicators can block each other, unless NCCL gets them as one group.
+
+    Torch's `_abort_process_group` does the same, but then forgets the default group.
+    """
+    nccl = groups[0]._get_backend(torch.device("cuda"))
+    nccl._group_start()
+    for group in reversed(groups):
+        group.abort()
+    nccl._group_end()
+
+
+def fork_has_broken_cuda() -> bool:
+    """True in a forked process whose parent had so much as counted the devices through CUDA."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+def _rendezvous_round(store: Any, run_id: str) -> int:
+    """The latest in which torchrun has assigned ranks. A round can fail before it gets there."""
+    latest = number = 0
+    while number < latest + 20:
+        if store.check([f"torch.rendezvous.{run_id}.{number}/torchelastic/role_info/0"]):
+            latest = number
+        number += 1
+    return latest
+
+
+def publish_address_for_next_rounds(store: Any, run_id: str) -> None:
+    """torchrun's first node publishes it only in its first round, and a later node waits for it."""
+    latest = _rendezvous_round(store, run_id)
+    for number in range(latest + 1, latest + 4):
+        for key in ("MASTER_ADDR", "MASTER_PORT"):
+            store.compare_set(f"torch.rendezvous.{run_id}.{number}/{key}", "", os.environ[key])
+
+
+def excuse_from_exit_barrier(store: Any, run_id: str, nodes: int) -> None:
+    """At its end, torchrun would wait five minutes for the nodes that were lost."""
+    prefix = f"torch.rendezvous.{run_id}.{_rendezvous_round(store, run_id)}"
+    store.add(f"{prefix}/torchelastic/agent/terminal_state/num_members", nodes)
 
 
 def forget_failed_group() -> None:

@@ -86,7 +86,7 @@ class OptTFTWrapper(OptimizerWrapper):
         self._checksum_after_update: int | None = None
         self._is_updating, self._undo = False, ExitStack()
         if self._folder and (self.ttp or self.arf):
-            self._undo.enter_context(self._cluster.noting_sigterm())
+            self._undo.enter_context(self._cluster.stop.listening([signal.SIGTERM]))
             self._watch_exceptions()
 
     def _watch_exceptions(self) -> None:
@@ -108,7 +108,7 @@ class OptTFTWrapper(OptimizerWrapper):
 
     def _checkpoints(self) -> Checkpoints | None:
         layout = Layout(
-            Cluster().size if not self.status else len(self.status), self._replica.signature()
+            Cluster().size if not self.status else len(self.status), self._replica.signature
         )
         return (
             Checkpoints(self._folder, layout, self._keep, self._journal.log)
@@ -131,13 +131,16 @@ class OptTFTWrapper(OptimizerWrapper):
         """Loads the newest good checkpoint, if any, and returns the number of its updates."""
         if (checkpoints := self._checkpoints()) is None:
             raise ConfigError("resume needs the checkpoints. Pass OptTFTWrapper model and dir.")
-        states = (checkpoints.read(step) for step in reversed(checkpoints.steps()))
+        states = (
+            checkpoints.read(step, self._replica.counterparts)
+            for step in reversed(checkpoints.steps())
+        )
         if (state := next(filter(None, states), None)) is not None:
             self._replica.load(state)
             self.steps = state["step"]
-            checkpoints.set_damaged_aside()
+            checkpoints.note_loaded(self.steps)
         else:
-            refuse_to_start_over(checkpoints.damaged)
+            refuse_to_start_over(checkpoints.damaged | checkpoints.incomplete)
         return self.steps
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -162,9 +165,7 @@ class OptTFTWrapper(OptimizerWrapper):
         is_unchanged = self._checksum_after_update in (None, checksum)
         own = Standing(cluster.rank, 0, self.steps, checksum, is_unchanged)
         try:
-            reports = gathered(
-                collectives, (astuple(own), self._cluster.stop_requested_at is not None)
-            )
+            reports = gathered(collectives, (astuple(own), bool(self._cluster.stop.number)))
         except RuntimeError as error:
             self.save_last_moment(summarize(error))
             raise

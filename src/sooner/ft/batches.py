@@ -1,167 +1,148 @@
-"""Cycles a `DataLoader` so that any batch can be made again, random augmentation included.
-
-Each batch is fetched under a seed of its own. A loader's saved position would not do: it leaves out
-the generators of its workers.
-"""
+"""Cycles a `DataLoader` so that any step's batches can be made again, by any number of workers."""
 
 import atexit
-import contextlib
-import functools
-import hashlib
-import itertools
-import signal
-from collections import deque
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader
 
-from sooner.errors import ConfigError, ConfigTypeError
-from sooner.graph.randomness import seeded
-
-# The run's seed, the epoch, and the number of batches that have been taken from it.
-Position = tuple[int, int, int]
-
-_BATCHES_PER_DRAW = 256
-
-
-def _mix(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-def _set_epoch(target: Any, epoch: int) -> None:
-    if callable(getattr(target, "set_epoch", None)):
-        target.set_epoch(epoch)
-
-
-class _Fetcher(Dataset[Any]):
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self._is_batched, self._epoch = loader.batch_sampler is not None, -1
-
-    def __getitem__(self, order: tuple[int, int, Any]) -> Any:
-        epoch, seed, indices = order
-        if epoch != self._epoch:
-            self._epoch = epoch
-            _set_epoch(self.dataset, epoch)
-        with seeded(None, seed):
-            if not self._is_batched:
-                return self._collate(self.dataset[indices])
-            fetch_many = getattr(self.dataset, "__getitems__", None)
-            return self._collate(
-                fetch_many(indices) if fetch_many else [self.dataset[i] for i in indices]
-            )
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
-    # A scheduler's SIGTERM reaches every process, and the trainer needs its workers to finish.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    info: Any = get_worker_info()
-    # The user's code looks for its own dataset there.
-    with contextlib.suppress(AttributeError):
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-    if users_own is not None:
-        users_own(worker)
+from sooner.errors import ConfigError, ConfigTypeError, warn
+from sooner.ft import data_plan
+from sooner.ft.data_plan import STREAM, DataPlan, Piece
+from sooner.ft.indexed import Position, Taken, indexed_steps, samplers_of
+from sooner.ft.loader_workers import mix
+from sooner.ft.streams import Stream
 
 
 class Batches:
-    def __init__(self, loader: DataLoader[Any], rank: int, per_step: int) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], rank: int, size: int, micro_batches: int, *, is_even: bool
+    ) -> None:
+        """With `is_even`, a pass holds collectives, so all ranks must make as many passes."""
         if not isinstance(loader, DataLoader):
             raise ConfigTypeError(
                 f"Job takes a DataLoader, got {type(loader).__name__}. Wrap it in one."
             )
-        if isinstance(loader.dataset, IterableDataset):
+        self._loader, self._micro_batches, self._is_even = loader, micro_batches, is_even
+        self._rank, self._size = rank, size
+        self._facts = facts = data_plan.describe(loader, size)
+        self._stream = Stream(loader) if facts["sampler"] == STREAM else None
+        own = (getattr(sampler, "generator", None) for sampler in samplers_of(loader))
+        generators = [g for g in own if isinstance(g, torch.Generator)]
+        seed = mix((generators[0] if generators else torch.default_generator).initial_seed())
+        # Until the ranks have met, it knows this one alone.
+        self.plan: DataPlan = {
+            "micro_batches": micro_batches,
+            "loaders": [facts],
+            "seeds": [seed],
+            "asked": (facts["batch size"], micro_batches),
+        }
+        # After the latest step's batches, and before them.
+        self.position: Position = (0, 0, None)
+        self.previous = self.position
+        # What this rank's gradient is multiplied by, so that the ranks' mean is the step's.
+        self.weight = 1 / micro_batches
+        self._steps: Iterator[Taken] | None = None
+
+    @property
+    def can_resize(self) -> bool:
+        return data_plan.obstacle_to_resizing(self.plan) is None
+
+    def fit(self, plan: DataPlan) -> DataPlan:
+        return data_plan.fitted(plan, self._facts, self._micro_batches, self._rank, self._size)
+
+    def plan_of_format_1(self, step: int, positions: list[tuple[int, int, int]]) -> DataPlan:
+        """That format holds each rank's seed and position, and nothing about its loader."""
+        size, facts, (_, epoch, count) = len(positions), self._facts, positions[0]
+        if size != self._size and (size == 1 or facts["sampler"] != data_plan.DISTRIBUTED):
             raise ConfigError(
-                "An IterableDataset cannot give a batch again. Use a dataset with __getitem__."
+                f"The checkpoint is from a world size of {size} and in format 1, which does not "
+                f"record the sampler. Resume once with {size}, to save it in today's format."
             )
-        self._loader, self._rank, self._per_step = loader, rank, per_step
-        self._sampler: Any = (
-            loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = data_plan.rebuilt_sampler(facts, 0, size)
+        taken = step * self._micro_batches
+        if self._stream or (sampler and count and epoch * len(sampler) + count != taken):
+            raise ConfigError(
+                f"The checkpoint is at batch {count} of epoch {epoch} after {step} steps, which "
+                "does not fit this dataset length, batch size and micro_batches. Build the loader "
+                "as it was, or choose another dir."
+            )
+        if size != self._size:
+            warn(
+                "the checkpoint is in format 1, which does not record the loader. The job assumes "
+                f"that each of its {size} workers had this one, with batches of "
+                f"{facts['batch size']}."
+            )
+        return {**self.plan, "loaders": [facts] * size, "seeds": [seed for seed, _, _ in positions]}
+
+    def follow(self, plan: DataPlan, rank: int, size: int) -> None:
+        if (plan, rank, size) != (self.plan, self._rank, self._size):
+            self.close()
+        self.plan, self._rank, self._size = plan, rank, size
+
+    def pieces(self, rank: int) -> list[Piece]:
+        first, is_cut = self.plan["loaders"][0], self.can_resize
+        return data_plan.share(
+            len(self.plan["loaders"]) * self.plan["micro_batches"],
+            rank,
+            self._size,
+            batch_size=first["batch size"] if is_cut else 1,
+            largest=self._facts["batch size"] if is_cut else 1,
+            is_even=self._is_even,
         )
-        inner = (self._sampler, getattr(self._sampler, "sampler", None), loader.sampler)
-        self._samplers = list({id(sampler): sampler for sampler in inner}.values())
-        own = (getattr(sampler, "generator", None) for sampler in self._samplers)
-        self._generators = [g for g in own if isinstance(g, torch.Generator)]
-        seed = (self._generators[0] if self._generators else torch.default_generator).initial_seed()
-        self.position: Position = (_mix(seed), 0, 0)
-        self._iterator: Iterator[Any] | None = None
-        self._ordered: deque[Position] = deque()
+
+    def describe_shares(self) -> str:
+        """How the workers share a step, if they are not those that started the job."""
+        shares = [self.pieces(rank) for rank in range(self._size)]
+        counts = " or ".join(map(str, sorted({len(pieces) for pieces in shares})))
+        size = self.plan["loaders"][0]["batch size"]
+        lengths = {len(piece.of(range(size))) for pieces in shares for piece in pieces}
+        text = (
+            f"the global batch is still {data_plan.global_batch(self.plan)}, and each step.batches "
+            f"holds {counts} of {' or '.join(map(str, sorted(lengths)))} samples"
+        )
+        if len(lengths) > 1 and (self._is_even or any(len(pieces) > 1 for pieces in shares)):
+            text += ". It does not divide evenly, so a smaller batch's samples weigh a little more"
+        return text
 
     def seek(self, position: Position) -> None:
-        if tuple(position) != self.position:
+        if tuple(position[:2]) != self.position[:2]:
             self.close()
             self.position = (position[0], position[1], position[2])
 
     def close(self) -> None:
         """Ends the workers. The next batch starts new ones."""
-        self._iterator = None
+        self._steps = None
         atexit.unregister(self.close)
 
     def take(self) -> list[Any]:
-        """One step's."""
-        return [self._next() for _ in range(self._per_step)]
-
-    def _next(self) -> Any:
-        if self._iterator is None:
-            self._iterator = self._open()
+        """This rank's part of the next step."""
+        if self._steps is None:
+            self._steps = self._open()
             if self._loader.num_workers:
                 # Python would otherwise send them SIGTERM at its exit, and wait for ever.
                 atexit.register(self.close)
+        self.previous = self.position
         try:
-            batch = next(self._iterator)
+            batches, fractions, self.position = next(self._steps)
         except BaseException:
             self.close()
             raise
-        self.position = self._ordered.popleft()
-        return batch
+        whole_batches = len(self.plan["loaders"]) * self.plan["micro_batches"]
+        if self._is_even:
+            self.weight = 1 / len(batches)
+        elif batches:
+            self.weight = statistics.fmean(fractions) * self._size / whole_batches
+        return batches
 
-    def _open(self) -> Iterator[Any]:
-        loader, self._ordered = self._loader, deque()
-        orders: Any = self._orders(self.position, self._ordered)
-        return iter(
-            DataLoader(
-                _Fetcher(loader),
-                batch_size=None,
-                sampler=orders,
-                num_workers=loader.num_workers,
-                collate_fn=_unchanged,
-                pin_memory=loader.pin_memory,
-                timeout=loader.timeout,
-                worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
-                multiprocessing_context=loader.multiprocessing_context,
-                generator=torch.Generator().manual_seed(_mix(self.position[0], self._rank)),
-                prefetch_factor=loader.prefetch_factor,
-            )
+    def _open(self) -> Iterator[Taken]:
+        plan, rank = self.plan, self._rank
+        if self._stream is not None:
+            seed = mix(plan["seeds"][rank], rank)
+            return self._stream.steps(self.position, seed, plan["micro_batches"])
+        pieces = self.pieces(rank)
+        return indexed_steps(
+            self._loader, plan, pieces, self.position, may_be_empty=not self._is_even
         )
-
-    def _orders(self, start: Position, ordered: deque[Position]) -> Iterator[tuple[int, int, Any]]:
-        seed, first_epoch, taken = start
-        for epoch in itertools.count(first_epoch):
-            count = 0
-            for count, indices in enumerate(self._epoch(seed, epoch), 1):
-                if epoch > first_epoch or count > taken:
-                    ordered.append((seed, epoch, count))
-                    yield epoch, _mix(seed, self._rank, epoch, count), indices
-            if not count:
-                raise ConfigError(
-                    "The loader gives no batch. Lower its batch_size, or unset drop_last."
-                )
-
-    def _epoch(self, seed: int, epoch: int) -> Iterator[Any]:
-        for sampler in self._samplers:
-            _set_epoch(sampler, epoch)
-        for generator in self._generators:
-            generator.manual_seed(_mix(seed, epoch))
-        batches = None
-        for draw in itertools.count():
-            with seeded(None, _mix(seed, epoch, draw)):
-                batches = batches or iter(self._sampler)
-                drawn = list(itertools.islice(batches, _BATCHES_PER_DRAW))
-            if not drawn:
-                return
-            yield from drawn

@@ -1,18 +1,22 @@
 """One checkpoint: a Distributed Checkpoint of tensors alone, and a manifest.
 
-Format 1 is a folder with torch's `.metadata` and `*.distcp`, and `manifest.json`:
+Format 2 is a folder with torch's `.metadata` and `*.distcp`, and `manifest.json`:
 
-    {"version": 1, "step": int, "world_size": int, "signature": str, "part": int, "parts": int,
-     "tensors": [name, ...], "files": {name: sha256}}
+    {"version": 2, "step": int, "world_size": int, "signature": str, "part": int, "parts": int,
+     "tensors": [name, ...], "shards": {name: whole shape}, "files": {name: sha256}}
 
+Format 1 has no "shards", and its state says nothing of the loader or the parameter groups.
 The tensor "skeleton" holds the bytes of everything that is no tensor, for `weights_only=True`.
 """
 
+import contextlib
+import functools
 import hashlib
 import json
 import os
 import pickle
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +32,7 @@ from sooner.distributed.collectives import decode, encode
 from sooner.errors import ConfigError, summarize
 from sooner.ft.packing import join
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _SKELETON = "manifest.json", "skeleton"
 _FIELDS = {"step": int, "world_size": int, "signature": str, "tensors": list, "files": dict}
 # All that torch's metadata file may name, besides dtypes.
@@ -44,25 +48,29 @@ _HARMLESS = {
 
 
 class Damaged(Exception):
-    """The files are not what was written."""
+    """The files of a folder are not what was written."""
+
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(problem)
+        self.folder = folder
 
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _HARMLESS.get(module, ()):
-            raise Damaged(f"its metadata names {module}.{name}")
+            raise ValueError(f"its metadata names {module}.{name}")
         return super().find_class(module, name)
 
 
-class _Reader(FileSystemReader):
+class Reader(FileSystemReader):
     """Torch's own reader would run whatever the metadata file holds."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
             metadata: Metadata = _MetadataUnpickler(file).load()
         if not all(type(e) is TensorStorageMetadata for e in metadata.state_dict_metadata.values()):
-            raise Damaged("it holds something other than tensors")
+            raise ValueError("it holds something other than tensors")
         return metadata
 
 
@@ -106,36 +114,72 @@ def _seal(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def verified_manifest(folder: Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        manifest: dict[str, Any] = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["version"] > VERSION:
-            raise ConfigError(
-                f"The checkpoint {str(folder)!r} has format version {manifest['version']}, newer "
-                f"than the version {VERSION} that this release reads. Upgrade sooner to load it."
-            )
-        is_whole = all(isinstance(manifest[key], kind) for key, kind in _FIELDS.items())
-        if not is_whole or manifest["sha256"] != _seal(manifest):
-            raise Damaged("its manifest was altered")
-        for name, digest in manifest["files"].items():
-            if Path(name).name != name or _digest(folder / name) != digest:
-                raise Damaged(f"{name!r} was cut off or altered")
-    except ConfigError:
+        yield
+    except (ConfigError, Damaged):
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(summarize(error)) from None
-    return manifest
+    except CheckpointException as failure:
+        cause = next(iter(failure.failures.values()))[0]
+        raise (cause if isinstance(cause, Damaged) else Damaged(folder, summarize(cause))) from None
+    except Exception as error:
+        raise Damaged(folder, summarize(error)) from None
 
 
-def read(folder: Path, manifest: dict[str, Any]) -> Any:
+def load_into(tensors: dict[str, Tensor], reader: Reader, folder: Path) -> None:
     _expect_no_workers()
-    try:
-        entries: Any = _Reader(folder).read_metadata().state_dict_metadata
-        tensors = {
-            name: torch.empty(entries[name].size, dtype=entries[name].properties.dtype)
-            for name in (*manifest["tensors"], _SKELETON)
-        }
-        load(tensors, storage_reader=_Reader(folder), no_dist=True)
-        return join(decode(tensors.pop(_SKELETON)), tensors.values())
-    except (Exception, CheckpointException) as error:
-        raise Damaged(summarize(error)) from None
+    with _reading(folder):
+        load(tensors, storage_reader=reader, no_dist=True)
+
+
+class Part:
+    """One folder. Each file is verified before it is first read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._verified = folder, set[str]()
+        with _reading(folder):
+            self.manifest: dict[str, Any] = json.loads((folder / _MANIFEST).read_bytes())
+            if (version := self.manifest["version"]) > VERSION:
+                raise ConfigError(
+                    f"The checkpoint {str(folder)!r} has format version {version}, newer than "
+                    f"the version {VERSION} that this release reads. Upgrade sooner to load it."
+                )
+            is_whole = all(isinstance(self.manifest[key], kind) for key, kind in _FIELDS.items())
+            if not is_whole or self.manifest["sha256"] != _seal(self.manifest):
+                raise Damaged(folder, "its manifest was altered")
+
+    def verify(self, name: str) -> None:
+        if name not in self._verified:
+            with _reading(self.folder):
+                digest = self.manifest["files"][name]
+                if Path(name).name != name or _digest(self.folder / name) != digest:
+                    raise Damaged(self.folder, f"{name!r} was cut off or altered")
+            self._verified.add(name)
+
+    @functools.cached_property
+    def metadata(self) -> Metadata:
+        self.verify(".metadata")
+        with _reading(self.folder):
+            return Reader(self.folder).read_metadata()
+
+    @property
+    def entries(self) -> dict[str, Any]:
+        return self.metadata.state_dict_metadata
+
+    def _tensors(self, names: list[str]) -> list[Tensor]:
+        for name in self.manifest["files"]:
+            self.verify(name)
+        with _reading(self.folder):
+            entries = {name: self.entries[name] for name in names}
+        tensors = {n: torch.empty(e.size, dtype=e.properties.dtype) for n, e in entries.items()}
+        load_into(tensors, Reader(self.folder), self.folder)
+        return list(tensors.values())
+
+    def skeleton(self) -> Any:
+        with _reading(self.folder):
+            return decode(*self._tensors([_SKELETON]))
+
+    def read(self) -> Any:
+        with _reading(self.folder):
+            return join(self.skeleton(), self._tensors(self.manifest["tensors"]))

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,10 @@ import filelock
 
 from sooner.errors import ConfigError, warn
 from sooner.ft import checkpoint_format as files
+from sooner.ft import resharding
 from sooner.ft.packing import split
 
-_NAME = re.compile(r"step-(\d+)(?:-part-(\d+))?")
+_NAME = re.compile(r"step-(\d+)(?:-part-(\d+)(?:-of-(\d+))?)?")
 # torchrun allows 30 s after SIGTERM. A slow network disk writes this much in 20 of them.
 _SAFE_LAST_MOMENT_BYTES = 2 * 10**9
 
@@ -36,8 +37,8 @@ def refuse_to_start_over(damaged: Mapping[Any, str]) -> None:
     """Called when no checkpoint could be loaded. If there were any, starting anew loses work."""
     if problems := {str(path): problem for path, problem in damaged.items()}:
         raise ConfigError(
-            f"No checkpoint can be used, as these are damaged: {problems}. Put back a good "
-            "copy, or delete them to train from the start."
+            f"No checkpoint can be used, as these are damaged or incomplete: {problems}. Put "
+            "back a good copy, or delete them to train from the start."
         )
 
 
@@ -48,6 +49,9 @@ class Checkpoints:
         self._pending.set_result(None)
         # What is wrong with each checkpoint that was found damaged.
         self.damaged: dict[Path, str] = {}
+        # Likewise for one that needs cutting anew, and of which this rank sees only some parts.
+        self.incomplete: dict[Path, str] = {}
+        self._loaded_step: int | None = None
 
     def warn_if_too_large(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.folder).free):
@@ -59,7 +63,8 @@ class Checkpoints:
             )
 
     def _path(self, step: int) -> Path:
-        part = f"-part-{self.layout.part}" if self.layout.parts > 1 else ""
+        layout = self.layout
+        part = f"-part-{layout.part}-of-{layout.parts}" if layout.parts > 1 else ""
         return self.folder / f"step-{step:09}{part}"
 
     def _listing(self) -> dict[int, list[Path]]:
@@ -73,39 +78,55 @@ class Checkpoints:
         """Those of which any part is here."""
         return sorted(self._listing())
 
-    def read(self, step: int) -> Any:
+    def has(self, step: int) -> bool:
+        return step == self._loaded_step or self._path(step).exists()
+
+    def read(self, step: int, counterparts: resharding.Counterparts) -> Any:
         """This rank's part, or None if that is absent or damaged. Raises for a foreign one."""
-        paths, own = self._listing().get(step, []), self._path(step)
-        # One with other parts than this job's shows its cause through any of its manifests.
-        is_cut_otherwise = paths and ("-part-" in paths[0].name) != (self.layout.parts > 1)
-        if own not in paths and not is_cut_otherwise:
-            return None
-        path = paths[0] if is_cut_otherwise else own
+        by_count: dict[int, dict[int, files.Part]] = {}
+        for path in self._listing().get(step, []):
+            with self._noting_damage():
+                part = self._open(path, step)
+                by_count.setdefault(part.manifest["parts"], {})[part.manifest["part"]] = part
+        own, count = self.layout.part, self.layout.parts
+        if own in (alike := by_count.pop(count, {})):
+            with self._noting_damage():
+                return alike[own].read()
+        for saved, parts in by_count.items():
+            if len(parts) < saved:
+                self.incomplete[self.folder / f"step-{step:09}"] = (
+                    f"{len(parts)} of its {saved} parts are here, and another world size needs all"
+                )
+                continue
+            with self._noting_damage():
+                ordered = [parts[index] for index in range(saved)]
+                return resharding.read(ordered, ordered[own * saved // count], counterparts)
+        return None
+
+    @contextlib.contextmanager
+    def _noting_damage(self) -> Iterator[None]:
         try:
-            manifest = files.verified_manifest(path)
-            self._require_fit(path, manifest, step)
-            return files.read(path, manifest)
+            yield
         except files.Damaged as error:
-            self.damaged[path] = str(error)
-            return None
+            self.damaged[error.folder] = str(error)
 
-    def _require_fit(self, path: Path, manifest: dict[str, Any], step: int) -> None:
-        layout, start = self.layout, f"The checkpoint {str(path)!r}"
-        if (manifest["world_size"], manifest["parts"]) != (layout.world_size, layout.parts):
+    def _open(self, path: Path, step: int) -> files.Part:
+        part, match = files.Part(path), _NAME.fullmatch(path.name)
+        if part.manifest["signature"] != self.layout.signature:
             raise ConfigError(
-                f"{start} is from a world size of {manifest['world_size']} with "
-                f"{manifest['parts']} distinct states, but this job has {layout.world_size} and "
-                f"{layout.parts}. Launch as many workers as then, or choose another dir."
+                f"The checkpoint {str(path)!r} is from another model, optimizer or set of state "
+                "objects. Build them as in the run that saved it, or choose another dir."
             )
-        if manifest["signature"] != layout.signature:
-            raise ConfigError(
-                f"{start} is from another model, optimizer or set of state objects. Build them as "
-                "in the run that saved it, or choose another dir."
-            )
-        if (manifest["step"], manifest["part"]) != (step, layout.part):
-            raise files.Damaged("it was renamed")
+        assert match is not None
+        if (part.manifest["step"], part.manifest["part"]) != (step, int(match[2] or 0)):
+            raise files.Damaged(path, "it was renamed")
+        return part
 
-    def set_damaged_aside(self) -> None:
+    def note_loaded(self, step: int) -> None:
+        self._loaded_step = step
+        self._set_damaged_aside()
+
+    def _set_damaged_aside(self) -> None:
         """So that they neither count as kept nor block a new save of their step."""
         for path, problem in self.damaged.items():
             with contextlib.suppress(OSError):  # another rank was first
@@ -132,18 +153,21 @@ class Checkpoints:
             return self._fail(path, error, in_background)
         with contextlib.ExitStack() as held:
             held.callback(lock.release)
-            if path.exists():
+            if self.has(step):
                 return
-            skeleton, tensors = split(state())
+            shards: dict[str, Any] = {}
+            skeleton, tensors = split(state(), shards)
             tensors = {
                 name: tensor.to("cpu", copy=in_background).contiguous()
                 for name, tensor in tensors.items()
             }
-            self._pending = self._pool.submit(
-                self._write, step, skeleton, tensors, kind, in_background, held.pop_all()
-            )
-        if not in_background:
-            self.wait()
+            facts = {"step": step, **vars(self.layout), "shards": shards}
+            task = (facts, skeleton, tensors, kind, in_background, held.pop_all())
+        if in_background:
+            self._pending = self._pool.submit(self._write, *task)
+        else:
+            # Not in the pool, which takes no work once Python is exiting.
+            self._write(*task)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, Future()
@@ -152,20 +176,21 @@ class Checkpoints:
 
     def _write(
         self,
-        step: int,
+        facts: dict[str, Any],
         skeleton: Any,
         tensors: Any,
         kind: str,
         may_fail: bool,
         held: contextlib.ExitStack,
     ) -> None:
+        step = facts["step"]
         path, start = self._path(step), time.monotonic()
         partial = self.folder / f".partial-{self.layout.part}"
         with held:
             try:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
-                files.write(partial, {"step": step, **vars(self.layout)}, skeleton, tensors)
+                files.write(partial, facts, skeleton, tensors)
                 _flush(partial)
                 partial.rename(path)
                 _flush(self.folder)
@@ -187,13 +212,26 @@ class Checkpoints:
 
     def _delete_old(self, trash: Path) -> None:
         """A step counts as kept only once all the parts that this disk ever shows are there."""
-        listing = self._listing()
-        most = max(map(len, listing.values()))
-        whole = sorted(step for step, paths in listing.items() if len(paths) == most)
-        for step in listing:
-            if step < whole[-self._keep :][0] and self._path(step).exists():
-                self._path(step).rename(trash)
-                shutil.rmtree(trash)
+        listing, layout = self._listing(), self.layout
+        alike = {
+            step: [path for path in paths if _parts_in_name(path) == layout.parts]
+            for step, paths in listing.items()
+        }
+        most = max(map(len, alike.values()))
+        whole = sorted(step for step, paths in alike.items() if len(paths) in (0, most))
+        for step, paths in listing.items():
+            # The first part's writer also removes what another world size has left.
+            others = [path for path in paths if path not in alike[step] and layout.part == 0]
+            for path in (self._path(step), *others):
+                if step < whole[-self._keep :][0] and path.exists():
+                    path.rename(trash)
+                    shutil.rmtree(trash)
+
+
+def _parts_in_name(path: Path) -> int | None:
+    """Format 1 names a part without their number."""
+    count = path.name.partition("-of-")[2]
+    return int(count) if count else None if "-part-" in path.name else 1
 
 
 def _flush(folder: Path) -> None:

@@ -1,16 +1,12 @@
 """The workers of a job, where nobody replaces one: a single process, or the user's own group."""
 
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from sooner.distributed.collectives import Collectives, is_distributed
+from sooner.ft.signals import StopRequest
 from sooner.ft.vitals import Vitals
 
 CPU = torch.device("cpu")
@@ -22,6 +18,12 @@ class Interrupted(BaseException):
 
 class Unrecoverable(RuntimeError):
     """The job cannot go on in these processes. A restart resumes from a checkpoint."""
+
+
+def is_device_error(error: BaseException) -> bool:
+    """After one, every CUDA call of the process fails. Lack of memory is not among them."""
+    text = str(error)
+    return isinstance(error, RuntimeError) and "CUDA error" in text and "out of memory" not in text
 
 
 def is_communication_error(error: BaseException) -> bool:
@@ -38,15 +40,26 @@ class Cluster:
         self.rank, self.size = (
             (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
         )
-        self.vitals = Vitals()
-        self.stop_requested_at: float | None = None
+        # A lasting name for each rank's worker.
+        self.members = [str(rank) for rank in range(self.size)]
+        self.vitals, self.stop = Vitals(), StopRequest()
         self.can_regroup = self.size == 1
+        # Whether the job goes on with the workers that are there.
+        self.can_resize = False
+        # What the `Job` of an earlier call of `main` has left for the next.
+        self.inheritance: Any = None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a worker is known to wait for a new group."""
+        return False
 
     def collectives(self) -> Collectives | None:
         if self.size == 1:
             return None
-        is_nccl_only = dist.get_backend() == "nccl"
-        device = torch.device("cuda", torch.cuda.current_device()) if is_nccl_only else CPU
+        # `get_backend` says "undefined" for a group that was made without naming one.
+        has_cpu = "cpu:" in dist.get_backend_config()
+        device = CPU if has_cpu else torch.device("cuda", torch.cuda.current_device())
         return Collectives(dist.group.WORLD, device)
 
     def regroup(self) -> None:
@@ -57,21 +70,16 @@ class Cluster:
     def give_up(self) -> None:
         """Tells the others not to wait for this rank."""
 
-    @contextmanager
-    def noting_sigterm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        earlier = signal.signal(signal.SIGTERM, self._note_stop)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, earlier)
+    def allow_resizing(self, is_allowed: bool) -> None:
+        """Says whether the job could go on with another number of workers."""
 
-    def _note_stop(self, number: int, frame: Any) -> None:
-        self.stop_requested_at = self.stop_requested_at or time.monotonic()
+    def require_intact(self) -> None:
+        """Raises if a collective may have returned without its result."""
+
+    def retire(self, error: BaseException) -> None:
+        """Ends this process, if another would take its place."""
 
 
-# Both are set under `launch`, which prints the summaries at the end.
+# Both are set under `launch`: the workers, and the supervisor of each `Job` that `main` has built.
 current: Cluster | None = None
-summaries: list[Callable[[], str]] | None = None
+supervisors: list[Any] | None = None

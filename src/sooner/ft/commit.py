@@ -1,5 +1,6 @@
 """The barrier before each update: all ranks tell their state, and then all update or none does."""
 
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,6 @@ class Committer:
         self.supervisor, self._updater = supervisor, updater
         self._progress, self._connection = supervisor.progress, supervisor.connection
         self._every, self._skips_nan = every, skips_nan
-        # Whether some rank had been told to stop at the last commit.
-        self.is_stopping = False
 
     def begin(self) -> None:
         self._progress.replica.optimizer.zero_grad()
@@ -28,15 +27,21 @@ class Committer:
     def commit(self, clip_norm: float | None) -> tuple[bool, bool]:
         """Whether the step is committed, and whether that was without an update."""
         progress, updater, connection = self._progress, self._updater, self._connection
+        if progress.bookmarks.needs_rerun:
+            return self._commit_rerun()
         is_finite = updater.is_finite()
         checksum = progress.replica.checksum() if connection.replicas > 1 else 0
         own, records = self._exchange(
-            is_finite, checksum, lambda: updater.average(connection.averagers)
+            is_finite,
+            checksum,
+            lambda: updater.average(connection.averagers, progress.own.batches.weight),
         )
         pairs = zip(connection.parts, records, strict=True)
         if len({(part, r.step, r.checksum) for part, r in pairs}) > len(set(connection.parts)):
             self.supervisor.fail()
             return False, False
+        if connection.replicas > 1 and progress.checksum_after_update not in (None, checksum):
+            progress.edits_weights = True
         if not all(record.is_finite for record in records):
             if not updater.scales_loss:
                 return self._handle_nan(records)
@@ -46,16 +51,28 @@ class Committer:
             progress.keep_copy()
         progress.step = None  # if the update raises, this rank's state is half old and half new
         updater.update(clip_norm)
+        self.supervisor.cluster.require_intact()
         self._advance(own, records)
+        return True, False
+
+    def _commit_rerun(self) -> tuple[bool, bool]:
+        """Its update was made before the failure, so this pass leaves no trace."""
+        progress = self._progress
+        self.begin()
+        self._connection.restart_methods()
+        progress.own.restore(progress.own_start)
+        progress.bookmarks.note_commit()
         return True, False
 
     def _exchange(
         self, is_finite: bool, checksum: int, meanwhile: Callable[[], None] = lambda: None
     ) -> tuple[dict[str, Any], list[Record]]:
         progress, supervisor = self._progress, self.supervisor
-        own, wants_stop = progress.own.capture(), supervisor.cluster.stop_requested_at is not None
+        own, cluster = progress.own.capture(), supervisor.cluster
+        # Where the others can go on without it, a rank that is told to stop just leaves.
+        stop = 0 if cluster.can_resize else cluster.stop.number
         record = Record(
-            progress.step or 0, is_finite, wants_stop, checksum, supervisor.nan_replays, encode(own)
+            progress.step or 0, is_finite, stop, checksum, supervisor.nan_replays, encode(own)
         )
         return own, record.exchange(self._connection.collectives, progress.record_bytes, meanwhile)
 
@@ -65,13 +82,15 @@ class Committer:
         progress.table = [record.own_state for record in records]
         is_tie_likely = 1 < self._connection.replicas <= _FEW_REPLICAS
         progress.checksum_after_update = progress.replica.checksum() if is_tie_likely else None
-        self.is_stopping = any(record.wants_stop for record in records)
+        if number := max(record.stop_signal for record in records):
+            self.supervisor.ending = signal.Signals(number).name
+        progress.bookmarks.note_commit()
         self.supervisor.note_commit(progress.step)
 
     def _save_if_due(self) -> None:
         """Just before the next update: by now the ranks have vouched for this state."""
         if (self._progress.step or 0) % self._every == 0:
-            self.supervisor.save("periodic", in_background=True)
+            self.supervisor.saver.save("periodic", in_background=True)
 
     def _handle_nan(self, records: list[Record]) -> tuple[bool, bool]:
         progress, supervisor = self._progress, self.supervisor

@@ -20,6 +20,8 @@ class Connection:
         self.averagers: Collectives | None = None
         # For each rank, which state it holds. Ranks with the same number are replicas.
         self.parts = [0] * cluster.size
+        # Whether the model and its methods can go on in these processes with another world size.
+        self.can_resize = False
 
     @property
     def replicas(self) -> int:
@@ -53,6 +55,7 @@ class Connection:
                 "same on every rank."
             )
         self.parts = list(parts)
+        self.can_resize = not self._sharded and not (runtime and runtime.lineup.node_size)
         if collectives is not None and not self._sharded and node_size > 1:
             self.averagers = collectives.node(node_size)
         if self._sharded and self.replicas == 1 < cluster.size:

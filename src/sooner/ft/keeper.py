@@ -1,13 +1,14 @@
 """The process that torchrun watches. It forks the trainer, and another when that one fails."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from sooner._system import die_with_parent
@@ -17,23 +18,36 @@ _POLL_SECONDS = 0.01
 # A longer pause of the keeper itself, as when the whole machine sleeps, is not held against anyone.
 _LONGEST_POLL_SECONDS = 0.25
 _MOST_DEATHS_IN_ONE_STEP = 5
+# After a signal. torchrun allows 30 s, but may be gone itself.
+_SECONDS_TO_SAVE = 600
+
+
+@contextlib.contextmanager
+def passed_signals(handler: Callable[[int, Any], None]) -> Iterator[dict[Any, Any]]:
+    """Yields the earlier handlers. What nohup ignores stays ignored."""
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT]
+    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    handlers = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield handlers
+    finally:
+        for number, earlier in handlers.items():
+            signal.signal(number, earlier)
 
 
 class Keeper:
-    def __init__(self, heartbeat_timeout: float, step_timeout: float) -> None:
+    def __init__(
+        self, heartbeat_timeout: float, step_timeout: float, is_abandoned: Callable[[], bool]
+    ) -> None:
+        """`is_abandoned` tells whether torchrun has died, which counts as SIGTERM."""
         self._heartbeat_timeout, self._step_timeout = heartbeat_timeout, step_timeout
-        self._vitals, self._trainer = shared_vitals(), 0
-        self._signal = 0
+        self._vitals, self._trainer, self._is_abandoned = shared_vitals(), 0, is_abandoned
+        self._signal, self._deadline = 0, math.inf
 
     def run(self, train: Callable[[Vitals], None]) -> int:
         """Returns the exit status of the last trainer."""
-        watched = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-        handlers = {number: signal.signal(number, self._pass_on) for number in watched}
-        try:
+        with passed_signals(self._pass_on) as handlers:
             return self._keep(train, handlers)
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
 
     def _keep(self, train: Callable[[Vitals], None], handlers: dict[Any, Any]) -> int:
         vitals, deaths, commits = self._vitals, 0, 0
@@ -52,25 +66,31 @@ class Keeper:
             if self._signal:
                 return 128 + self._signal
             if deaths >= _MOST_DEATHS_IN_ONE_STEP or not vitals.is_replaceable:
-                why = f"{deaths} times in one step" if vitals.is_replaceable else "outside a step"
+                why = (
+                    f"{deaths} times in one step"
+                    if vitals.is_replaceable
+                    else "and no other holds its state"
+                )
                 print(f"sooner: the trainer {cause}, {why}. It is not replaced.", file=sys.stderr)
                 return status
-            vitals.cause = cause.encode()
+            vitals.cause = vitals.cause or cause.encode()
 
     def _pass_on(self, number: int, frame: Any) -> None:
-        """SIGTERM lets the trainer save. Any other signal ends it."""
+        """The trainer saves and ends. SIGQUIT ends it at once."""
         self._signal = number
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_SAVE)
         if self._trainer:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._trainer, number if number == signal.SIGTERM else signal.SIGKILL)
+                os.kill(self._trainer, signal.SIGKILL if number == signal.SIGQUIT else number)
 
     def _watch(self) -> tuple[int, str]:
         vitals, trainer, cause = self._vitals, self._trainer, ""
         seen, quiet, last = (0, 0), [0.0, 0.0], time.monotonic()
         unnoticed = 0.0
-        # Not reaped yet, so that its process group's number cannot pass to a stranger.
-        while os.waitid(os.P_PID, trainer, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+        while not (ended := os.waitpid(trainer, os.WNOHANG))[0]:
             time.sleep(_POLL_SECONDS)
+            if not self._signal and self._is_abandoned():
+                self._pass_on(signal.SIGTERM, None)
             now, counts = time.monotonic(), (vitals.heartbeats, vitals.progress)
             passed, last = min(now - last, _LONGEST_POLL_SECONDS), now
             quiet = [(q + passed) * (a == b) for q, a, b in zip(quiet, seen, counts, strict=True)]
@@ -80,13 +100,13 @@ class Keeper:
                 cause, unnoticed = f"froze for {self._heartbeat_timeout:g} s", quiet[0]
             elif quiet[1] > self._step_timeout:
                 cause, unnoticed = f"hung for {self._step_timeout:g} s", quiet[1]
-            if cause:
+            if cause or now > self._deadline:
                 os.kill(trainer, signal.SIGKILL)
         # Its loader workers hold its sockets open, and the peers must see those close.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(trainer, signal.SIGKILL)
         self._trainer, vitals.seconds_unnoticed = 0, unnoticed
-        status = os.waitstatus_to_exitcode(os.waitpid(trainer, 0)[1])
+        status = os.waitstatus_to_exitcode(ended[1])
         if status >= 0:
             return status, cause or f"exited with status {status}"
         return 128 - status, cause or f"was killed by {signal.Signals(-status).name}"
@@ -107,6 +127,8 @@ class Keeper:
             status = request.code if isinstance(request.code, int) else int(bool(request.code))
             if isinstance(request.code, str):
                 print(request.code, file=sys.stderr)
+        except KeyboardInterrupt:
+            status = 128 + signal.SIGINT
         except BaseException:
             traceback.print_exc()
         finally:

@@ -7,9 +7,11 @@ earlier attempt cannot be mistaken for this one's, whatever each agent's restart
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -18,14 +20,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from sooner._torch_private import all_process_groups, forget_failed_group
+from sooner._torch_private import abort_together, all_process_groups, forget_failed_group
 from sooner._versions import set_group_timeout
 from sooner.distributed.collectives import Collectives, is_distributed
+from sooner.errors import summarize
 from sooner.ft.cluster import Cluster, Interrupted, Unrecoverable
 from sooner.ft.vitals import Vitals
 
 _BARRIER_POLL_SECONDS, _WAIT_POLL_SECONDS, _NCCL_POLL_SECONDS = 0.004, 0.05, 0.0002
-_SIGN_OF_LIFE_SECONDS = 0.5
+_WATCH_SECONDS = 0.2
 # All ranks are present before they connect, so this is generous. It doubles after each failure.
 _CONNECT_SECONDS, _CONNECT_SECONDS_PER_RANK = 1.0, 0.05
 # torchrun sends SIGKILL 30 s after SIGTERM. A step gets this much of that, and the save the rest.
@@ -36,31 +39,68 @@ class Membership(Cluster):
     def __init__(
         self,
         connect: Callable[[], Store],
-        rank: int,
-        size: int,
+        *,
         backend: str,
         vitals: Vitals,
-        *,
         timeout: float,
         silence_limit: float,
     ) -> None:
         super().__init__()
-        self.rank, self.size, self.vitals, self.can_regroup = rank, size, vitals, True
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.members = [str(rank) for rank in range(self.size)]
+        self.vitals, self.can_regroup = vitals, True
         self._backend, self.timeout, self._silence_limit = backend, timeout, silence_limit
-        self._store, own_client = (PrefixStore("sooner", connect()) for _ in range(2))
+        self._store = connect()
         self._store.set_timeout(timedelta(seconds=silence_limit))
         self._store.add("given up", 0)
         self.generation = self._first_generation = self._store.add("generation", 1)
         # The next rank's count of signs of life, and when it last changed.
-        self._neighbour: tuple[int, float] | None = None
-        self.connect_seconds = _CONNECT_SECONDS + _CONNECT_SECONDS_PER_RANK * size
-        threading.Thread(target=self._show_life, args=(own_client,), daemon=True).start()
+        self._neighbour = (-1, 0.0)
+        # What the watcher's thread has found: the latest generation, and a host that is gone.
+        self._newest, self._loss = 0, ""
+        self._is_formed = self._was_member = self._was_aborted = False
+        self._groups_lock = threading.Lock()
+        self.connect_seconds = _CONNECT_SECONDS + _CONNECT_SECONDS_PER_RANK * self.size
+        threading.Thread(target=self._watch, args=(connect(),), daemon=True).start()
 
-    def _show_life(self, store: Store) -> None:
+    @property
+    def is_outdated(self) -> bool:
+        return self._newest > self.generation
+
+    def _watch(self, store: Store) -> None:
         with contextlib.suppress(RuntimeError):
             while True:
-                store.add(f"alive/{self.rank}", 1)
-                time.sleep(_SIGN_OF_LIFE_SECONDS)
+                self._watch_neighbour(store)
+                self._newest = store.add("generation", 0)
+                with self._groups_lock:
+                    if self._is_formed and (self.is_outdated or self._loss):
+                        # FSDP2 and the user wait for NCCL where nothing else can reach them.
+                        self._abort_nccl()
+                time.sleep(_WATCH_SECONDS)
+
+    def _watch_neighbour(self, store: Store) -> None:
+        store.add(f"alive/{self.rank}", 1)
+        rank, now, (count, since) = (self.rank + 1) % self.size, time.monotonic(), self._neighbour
+        if (latest := store.add(f"alive/{rank}", 0)) != count or not latest:
+            self._neighbour, self._loss = (latest, now), ""
+        elif now - since > self._silence_limit:
+            self._loss = f"Rank {rank} and its keeper are gone, perhaps with their host."
+
+    def _abort_nccl(self) -> None:
+        if "nccl" in self._backend and not self._was_aborted:
+            self._was_aborted = True
+            abort_together(all_process_groups())
+
+    def require_intact(self) -> None:
+        if self._was_aborted:
+            raise Interrupted("NCCL was aborted, since a worker has failed.")
+
+    def retire(self, error: BaseException) -> None:
+        traceback.print_exception(error)
+        self.vitals.cause = f"had a device error ({summarize(error)[:90]})".encode(
+            "ascii", "replace"
+        )
+        os._exit(1)
 
     def collectives(self) -> Collectives | None:
         plain = super().collectives()
@@ -80,29 +120,50 @@ class Membership(Cluster):
         with contextlib.suppress(RuntimeError):
             self._store.set("given up", self._store.get("generation").decode())
 
+    def depart(self) -> None:
+        """Unlike `give_up`, this lets the others finish the collective that they are in."""
+        with contextlib.suppress(RuntimeError):
+            self._store.set("departed", str(self.generation))
+
     def form(self) -> None:
         for failures in itertools.count():
-            _drop_groups()
+            self._drop_groups()
             with self._store_errors():
                 self._wait_for_all()
                 if self._connect(min(self.connect_seconds * 2**failures, self.timeout)):
-                    self._neighbour = (-1, time.monotonic())
+                    self._is_formed = self._was_member = True
                     return
                 self._raise_generation()
+
+    def _drop_groups(self) -> None:
+        """In the background: a gloo group ends only once its peers have closed their sockets."""
+        with self._groups_lock:
+            if is_distributed():
+                groups = all_process_groups()
+                self._abort_nccl()
+                dist.destroy_process_group()
+                threading.Thread(target=groups.clear, daemon=True).start()
+            self._is_formed = self._was_aborted = False
 
     def _wait_for_all(self) -> None:
         start, joined = time.monotonic(), None
         while True:
-            self.generation = self.latest_generation()
-            arrived = self._store.add(f"{self.generation}/arrived", int(joined != self.generation))
-            if arrived >= self.size:
+            self.generation, waited = self.latest_generation(), time.monotonic() - start
+            if self._have_all_come(joined != self.generation, waited):
                 return
-            joined, waited = self.generation, time.monotonic() - start
-            if self.stop_requested_at is not None:
+            joined = self.generation
+            if self.stop.number:
                 raise Unrecoverable("The job was told to stop while a worker was missing.")
             if waited > self.timeout:
-                raise Unrecoverable(f"Only {arrived} of {self.size} ranks came in {waited:.0f} s.")
+                raise Unrecoverable(f"Not all {self.size} ranks came in {waited:.0f} s.")
             time.sleep(min(max(_BARRIER_POLL_SECONDS, waited / 20), 0.5))
+
+    def _have_all_come(self, is_first_try: bool, waited: float) -> bool:
+        if self._store.add(f"{self.generation}/arrived", int(is_first_try)) >= self.size:
+            return True
+        if self._store.add("departed", 0) >= self._first_generation:
+            raise Unrecoverable("Another rank has left main, so the job cannot go on.")
+        return False
 
     def _connect(self, seconds: float) -> bool:
         store, hook = PrefixStore(str(self.generation), self._store), sys.excepthook
@@ -125,21 +186,11 @@ class Membership(Cluster):
             generation, given_up = map(int, self._store.multi_get(["generation", "given up"]))
             if given_up >= self._first_generation:
                 raise Unrecoverable("Another rank has stopped the job. Its error says why.")
-            if self._neighbour is not None:
-                self._check_neighbour(*self._neighbour)
-        stop = self.stop_requested_at
-        if stop is not None and time.monotonic() - stop > _STOP_GRACE_SECONDS:
+        if self._loss and self._was_member:
+            raise Unrecoverable(self._loss)
+        if self.stop.seconds > _STOP_GRACE_SECONDS:
             raise Unrecoverable("The job was told to stop, and the step did not end in time.")
         return generation
-
-    def _check_neighbour(self, count: int, since: float) -> None:
-        rank, now = (self.rank + 1) % self.size, time.monotonic()
-        if now - since < _SIGN_OF_LIFE_SECONDS:
-            return
-        if (latest := self._store.add(f"alive/{rank}", 0)) != count:
-            self._neighbour = (latest, now)
-        elif now - since > self._silence_limit:
-            raise Unrecoverable(f"Rank {rank} and its keeper are gone, perhaps with their host.")
 
     @contextlib.contextmanager
     def _store_errors(self) -> Any:
@@ -147,18 +198,6 @@ class Membership(Cluster):
             yield
         except dist.DistError as error:
             raise Unrecoverable("The launcher's store is gone, perhaps with its host.") from error
-
-
-def _drop_groups() -> None:
-    """In the background: a gloo group ends only once its peers have closed their sockets too."""
-    if not is_distributed():
-        return
-    groups = all_process_groups()
-    if "nccl" in dist.get_backend():
-        for group in groups:
-            group.abort()
-    dist.destroy_process_group()
-    threading.Thread(target=groups.clear, daemon=True).start()
 
 
 class _WatchedCollectives(Collectives):
@@ -197,3 +236,4 @@ class _WatchedCollectives(Collectives):
             work.wait()
         except RuntimeError as error:
             raise Interrupted(str(error)) from None
+        membership.require_intact()

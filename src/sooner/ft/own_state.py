@@ -42,13 +42,14 @@ class OwnState:
         return {
             "random": self.generators.states(),
             "buffers": joined,
-            "data": self.batches.position,
+            "data": (self.batches.previous, self.batches.position),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.generators.restore(state["random"])
         self.restore_buffers(state)
-        self.batches.seek(state["data"])
+        self.batches.previous, position = state["data"]
+        self.batches.seek(position)
 
     @torch.no_grad()
     def restore_buffers(self, state: dict[str, Any]) -> None:

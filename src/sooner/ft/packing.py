@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sooner.distributed.buckets import cut_into_buckets, pieces_of
-from sooner.distributed.collectives import Collectives
-from sooner.shards import local
+from sooner.distributed.collectives import Collectives, decode, encode
+from sooner.shards import is_shard, local
 
 _ARRAY = "sooner: a NumPy array"
 _BUCKET_BYTES = 1 << 22
@@ -42,18 +42,22 @@ def _with_arrays(value: Any) -> Any:
     return type(value)(map(_with_arrays, value)) if type(value) in (list, tuple) else value
 
 
-def split(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The skeleton holds tensors without data. The real ones come by name, tied ones once."""
+def split(state: Any, cuts: dict[str, Any] | None = None) -> tuple[Any, dict[str, Tensor]]:
+    """The skeleton holds tensors without data. The real ones come by name, tied ones once.
+
+    `cuts` is filled with the whole shape of each tensor that is a shard.
+    """
     tensors: dict[str, Tensor] = {}
     shells: dict[Any, Tensor] = {}
 
     def hollow(path: str, tensor: Tensor) -> Tensor:
-        tensor = local(tensor.detach()).to_dense()
-        place = tensor.data_ptr() or path
-        key = (place, tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+        part = local(tensor.detach()).to_dense()
+        key = (part.data_ptr() or path, part.device, part.dtype, part.shape, part.stride())
         if key not in shells:
-            tensors[path + "'" * (path in tensors)] = tensor
-            shells[key] = torch.empty_like(tensor, device="meta")
+            name = path + "'" * (path in tensors)
+            tensors[name], shells[key] = part, torch.empty_like(part, device="meta")
+            if cuts is not None and is_shard(tensor):
+                cuts[name] = list(tensor.shape)
         return shells[key]
 
     return _map(hollow, state), tensors
@@ -70,11 +74,26 @@ def join(skeleton: Any, tensors: Iterable[Tensor]) -> Any:
     real = dict(zip(shells_in(skeleton), tensors, strict=True))
 
     def fill(path: str, shell: Tensor) -> Tensor:
-        if real[shell].stride() != shell.stride():
+        # A tensor that was cut anew has another shape than its shell.
+        if real[shell].shape == shell.shape and real[shell].stride() != shell.stride():
             real[shell] = torch.empty_like(shell, device="cpu").copy_(real[shell])
         return real[shell]
 
     return _with_arrays(_map(fill, skeleton))
+
+
+def pack(state: Any) -> Tensor:
+    """A small state as bytes. Unlike `encode`, it takes NumPy's arrays and numbers too."""
+    return encode(_map(lambda _, tensor: tensor, state))
+
+
+def unpack(message: Tensor) -> Any:
+    return _with_arrays(decode(message))
+
+
+def copied(state: Any, device: str | None = None) -> Any:
+    """With plain tensors of its own, on `device` or where they are."""
+    return _with_arrays(_map(lambda _, t: local(t.detach()).to(device, copy=True), state))
 
 
 def broadcast_state(collectives: Collectives, source: int, state: Any, *, keeps: bool) -> Any:

@@ -15,7 +15,8 @@ _NUMBERS = 6
 class Record:
     step: int
     is_finite: bool
-    wants_stop: bool
+    # The number of a signal that has come, or 0.
+    stop_signal: int
     checksum: int
     # How often this step's gradients have not been finite before.
     nan_replays: int
@@ -25,29 +26,29 @@ class Record:
     def exchange(
         self, collectives: Collectives | None, room: int, meanwhile: Callable[[], None]
     ) -> list["Record"]:
-        """One all-gather. Every rank gives the same `room` for own states, in bytes."""
+        """One all-gather. Every rank gives the same `room` for own states, in bytes.
+
+        A state that has outgrown it, as a stream's may, costs a second one.
+        """
         if collectives is None:
             meanwhile()
             return [self]
         length = len(self.own_state)
-        if length > room:
-            raise RuntimeError(
-                "The model's buffers have grown since the job began, so they cannot be shared. "
-                "Keep such a cache in a plain attribute, and run a lazy model once before Job."
-            )
         numbers = (
             self.step,
             self.is_finite,
-            self.wants_stop,
+            self.stop_signal,
             self.checksum,
             self.nan_replays,
             length,
         )
-        padding = self.own_state.new_zeros(room - length + -room % 8)
-        message = torch.cat([torch.tensor(numbers).view(torch.uint8), self.own_state, padding])
-        records = []
+        sent = self.own_state[:room]
+        padding = sent.new_zeros(room - len(sent) + -room % 8)
+        message = torch.cat([torch.tensor(numbers).view(torch.uint8), sent, padding])
+        records, longest = [], 0
         for row in collectives.all_gather(message.to(collectives.device), meanwhile):
             head, body = row.cpu().split([8 * _NUMBERS, len(row) - 8 * _NUMBERS])
             step, finite, stop, checksum, replays, length = head.view(torch.int64).tolist()
-            records.append(Record(step, bool(finite), bool(stop), checksum, replays, body[:length]))
-        return records
+            records.append(Record(step, bool(finite), stop, checksum, replays, body[:length]))
+            longest = max(longest, length)
+        return records if longest <= room else self.exchange(collectives, longest, lambda: None)

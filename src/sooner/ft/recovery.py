@@ -1,6 +1,7 @@
 """Brings all ranks to one step and one state: from a replica, or else from a checkpoint."""
 
 from dataclasses import astuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,7 @@ class Recovery:
                 if standing.part == donor.part
                 # In the first step, ranks may differ in what sooner's probe has decided.
                 if (standing.step, standing.checksum) != (donor.step, donor.checksum)
+                or standing.needs_rerun != donor.needs_rerun
                 or not donor.step
             ]
             self.corrupted += [
@@ -58,7 +60,14 @@ class Recovery:
     def _standings(self, collectives: Collectives | None) -> list[Standing]:
         progress, checksum = self._progress, self._progress.replica.checksum()
         is_unchanged = progress.checksum_after_update in (None, checksum)
-        own = Standing(progress.rank, self._part, progress.step, checksum, is_unchanged)
+        own = Standing(
+            progress.rank,
+            self._part,
+            progress.step,
+            checksum,
+            is_unchanged,
+            progress.bookmarks.needs_rerun,
+        )
         return [Standing(*fields) for fields in gathered(collectives, astuple(own))]
 
     def _donors(self, standings: list[Standing]) -> list[Standing] | None:
@@ -67,7 +76,7 @@ class Recovery:
             replicas = trusted([s for s in standings if (s.part, s.step) == (part, step)])
             if step is None or not replicas:
                 return None
-            donors.append(replicas[0])
+            donors.append(min(replicas, key=lambda replica: replica.needs_rerun))
         return donors
 
     def _start_over(self, collectives: Collectives | None) -> None:
@@ -80,16 +89,16 @@ class Recovery:
             progress.is_new,
             checkpoints.steps() if checkpoints else [],
             encode(progress.own_start),
+            progress.own.batches.plan,
         )
-        are_new, listings, table = zip(*gathered(collectives, own), strict=True)
+        are_new, listings, table, plans = zip(*gathered(collectives, own), strict=True)
         steps = sorted({step for listing in listings for step in listing}, reverse=True)
         for step in steps:
             if self._load_checkpoint(collectives, step):
                 self.source = "checkpoint"
                 return
-        problems = (
-            {str(path): text for path, text in checkpoints.damaged.items()} if checkpoints else {}
-        )
+        unusable = checkpoints.damaged | checkpoints.incomplete if checkpoints else {}
+        problems = {str(path): text for path, text in unusable.items()}
         refuse_to_start_over(
             {path: text for each in gathered(collectives, problems) for path, text in each.items()}
         )
@@ -97,13 +106,14 @@ class Recovery:
             raise Unrecoverable(
                 "No rank holds a state that can be trusted, and no checkpoint does."
             )
-        self._begin(collectives, list(table))
+        self._begin(collectives, list(table), plans)
 
     def _load_checkpoint(self, collectives: Collectives | None, step: int) -> bool:
         assert self._checkpoints is not None
         state, refusal = None, None
         try:
-            state = self._checkpoints.read(step)
+            if state := self._checkpoints.read(step, self._progress.replica.counterparts):
+                state = self._progress.fitted(state)
         except ConfigError as error:
             refusal = str(error)
         findings = gathered(collectives, (self._part, state is not None, refusal))
@@ -113,11 +123,11 @@ class Recovery:
             return False
         if state is not None:
             self._progress.load(state)
-        self._checkpoints.set_damaged_aside()
+        self._checkpoints.note_loaded(step)
         return True
 
     @torch.no_grad()
-    def _begin(self, collectives: Collectives | None, table: list[Tensor]) -> None:
+    def _begin(self, collectives: Collectives | None, table: list[Tensor], plans: Any) -> None:
         """As under DDP, all take rank 0's weights and buffers. Shards stay where they are."""
         progress, self.source = self._progress, "start"
         if collectives is not None and not progress.replica.is_sharded:
@@ -131,6 +141,8 @@ class Recovery:
                 "buffers": progress.own.capture()["buffers"],
             }
             table = collectives.gather(encode(progress.own_start))
-        parts = gathered(collectives, self._part)
+        parts, batches = gathered(collectives, self._part), progress.own.batches
+        plan = {key: [each[key][0] for each in plans] for key in ("loaders", "seeds")}
+        batches.follow(plans[0] | plan, progress.rank, len(plans))
         progress.table, progress.is_new = table, False
         progress.step = 0 if parts.index(self._part) == progress.rank else None

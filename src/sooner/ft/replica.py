@@ -1,8 +1,8 @@
 """The state that replicas share, and a checksum that tells whether they still do."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from sooner.distributed.collectives import decode, encode
 from sooner.errors import ConfigTypeError, summarize
+from sooner.ft.loop_setup import Setup
 from sooner.ft.packing import split
 from sooner.optim.optimizers import parameters_of
 from sooner.runtime.core import runtime_of
@@ -25,23 +26,25 @@ _SMALL_ELEMENTS = 1 << 14
 def checksum(tensors: Iterable[Tensor]) -> int:
     """The raw bits, summed as wrapping integers. Any single flip changes it; a norm misses most."""
     alike: dict[Any, list[Tensor]] = defaultdict(list)
-    parts = []
-    for tensor in tensors:
+    for index, tensor in enumerate(tensors):
         part = tensor if type(tensor) in _PLAIN_TYPES else local(tensor)
-        if part.layout != torch.strided:
-            continue
-        # Small ones are joined, since a call costs more than their bytes.
-        if part.numel() < _SMALL_ELEMENTS:
-            alike[part.device, part.dtype].append(part.ravel())
-        else:
-            parts.append(part)
-    sums: dict[Any, list[Tensor]] = defaultdict(list)
-    for part in (*parts, *map(torch.cat, alike.values())):
+        if part.layout == torch.strided:
+            # Small ones are joined, since a call costs more than their bytes.
+            is_small = part.numel() < _SMALL_ELEMENTS
+            alike[0 if is_small else index + 1, part.device, part.dtype].append(part)
+    sums: dict[Any, dict[Any, Tensor]] = defaultdict(dict)
+    for (place, device, kind), parts in alike.items():
+        part = torch.cat([p.ravel() for p in parts]) if len(parts) > 1 else parts[0]
         real = torch.view_as_real(part) if part.is_complex() else part
         dtype = _INTEGERS[real.element_size()]
-        sums[real.device, dtype].append(real.view(dtype).sum(dtype=dtype))
-    numbers = [number for same in sums.values() for number in torch.stack(same).tolist()]
-    return sum((2 * index + 1) * number for index, number in enumerate(numbers)) % (2**63 - 25)
+        sums[device, dtype][place, kind] = real.view(dtype).sum(dtype=dtype)
+    # Where a tensor lives must not count: a fused Adam keeps `step` on the GPU, a plain one not.
+    totals: Counter[tuple[int, int]] = Counter()
+    for (_, dtype), same in sums.items():
+        for (place, _), number in zip(same, torch.stack([*same.values()]).tolist(), strict=True):
+            totals[place, 8 * dtype.itemsize] += number
+    terms = ((2 * place + 1) * (total % 2**bits) for (place, bits), total in totals.items())
+    return sum(terms) % (2**63 - 25)
 
 
 class Replica:
@@ -50,10 +53,12 @@ class Replica:
     def __init__(
         self, model: nn.Module | None, optimizer: Optimizer, objects: Mapping[str, Any]
     ) -> None:
-        self.model, self.optimizer, self.objects = model, optimizer, dict(objects)
-        held = set(parameters_of(optimizer))
-        self._untrained = [] if model is None else [p for p in model.parameters() if p not in held]
-        for name, item in self.objects.items():
+        self.model, self.optimizer = model, optimizer
+        live = objects if isinstance(objects, MutableMapping) else dict(objects)
+        self.setup = Setup(model, optimizer, live)
+        # Equal for replicas that were built alike, whatever their loop has rearranged since.
+        self.signature = self._signature()
+        for name, item in self.setup.objects.items():
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise ConfigTypeError(
                     f"state[{name!r}] is a {type(item).__name__}. Pass an object with state_dict "
@@ -72,21 +77,29 @@ class Replica:
         return any(map(is_shard, parameters_of(self.optimizer)))
 
     def checksum(self) -> int:
+        weights = self.setup.parameters()
         trained = parameters_of(self.optimizer)
         states = (self.optimizer.state.get(parameter, {}) for parameter in trained)
         slots = (value for state in states for _, value in sorted(state.items()))
-        return checksum(
-            [*trained, *self._untrained, *(slot for slot in slots if isinstance(slot, Tensor))]
-        )
+        return checksum([*weights, *(slot for slot in slots if isinstance(slot, Tensor))])
 
-    def signature(self) -> str:
-        """Equal for replicas that can load each other's state."""
+    def _signature(self) -> str:
         named = self.model.named_parameters() if self.model is not None else ()
         weights = [(name, tuple(p.shape), str(p.dtype)) for name, p in named]
         groups = [len(group["params"]) for group in self.optimizer.param_groups]
-        return hashlib.sha256(repr((weights, groups, sorted(self.objects))).encode()).hexdigest()[
-            :16
-        ]
+        facts = repr((weights, groups, sorted(self.setup.objects)))
+        return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+    def counterparts(self, skeleton: Mapping[str, Any]) -> dict[str, Tensor]:
+        """By the start of a saved tensor's name: this rank's tensor, which it is cut like."""
+        weights = self.model.state_dict() if self.model is not None else {}
+        found = {f"model.{name}": t for name, t in weights.items() if isinstance(t, Tensor)}
+        held = parameters_of(self.optimizer)
+        if "outline" in skeleton:
+            held = self.setup.named(
+                name for group in skeleton["outline"]["groups"] for name in group
+            )
+        return found | {f"optimizer.state.{index}": p for index, p in enumerate(held)}
 
     def state(self) -> dict[str, Any]:
         """Without a model, its weights are those that the optimizer holds."""
@@ -94,11 +107,14 @@ class Replica:
         return {
             "model": self.model.state_dict() if self.model is not None else dict(enumerate(held)),
             "optimizer": self.optimizer.state_dict(),
-            "objects": {name: item.state_dict() for name, item in self.objects.items()},
+            "objects": self.setup.states(),
+            "outline": self.setup.outline(),
         }
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Any]) -> None:
+        outline = state.get("outline") or self.setup.outline()
+        self.setup.arrange(outline)
         held, weights = parameters_of(self.optimizer), state["model"]
         for index, slots in state["optimizer"]["state"].items():
             slots.update({key: as_shard_of(held[index], value) for key, value in slots.items()})
@@ -114,5 +130,4 @@ class Replica:
                 if name in weights:
                     weights[name] = as_shard_of(own, weights[name])
             self.model.load_state_dict(weights)
-        for name, item in self.objects.items():
-            item.load_state_dict(state["objects"][name])
+        self.setup.load_objects(outline["kinds"], state["objects"])

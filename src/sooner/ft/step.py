@@ -1,11 +1,13 @@
 """One step of a job: a transaction that is committed by all ranks or replayed by all."""
 
+import contextlib
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
 from sooner.errors import real_number
 from sooner.ft.batches import Batches
-from sooner.ft.cluster import Interrupted
+from sooner.ft.cluster import Interrupted, is_communication_error
 from sooner.ft.commit import Committer
 
 
@@ -27,7 +29,7 @@ class Step:
 
     @property
     def batches(self) -> list[Any]:
-        """This rank's micro-batches. A replay gets the same ones."""
+        """This rank's micro-batches. How many there are changes with the number of workers."""
         if self._batches is None:
             self._batches = self._source.take()
         return self._batches
@@ -44,12 +46,24 @@ class Step:
         trace: TracebackType | None,
     ) -> bool:
         self._is_entered = False
-        # What fails after the commit cannot be replayed, as the update is made.
-        if not isinstance(error, Exception | Interrupted) or self.committed or self._is_hopeless:
+        if not isinstance(error, Exception | Interrupted) or self._is_hopeless:
+            return False
+        # After the commit the update is made, so the user's own error cannot be replayed away.
+        if self.committed and not is_communication_error(error):
             return False
         self.committed = False
-        self._committer.supervisor.note_failure(error, self.index)
+        with self._undisturbed():
+            self._committer.supervisor.note_failure(error, self.index)
         return True
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        supervisor = self._committer.supervisor
+        supervisor.is_in_users_code = False
+        try:
+            yield
+        finally:
+            supervisor.is_in_users_code = True
 
     def commit(self, clip_norm: float | None = None) -> bool:
         """Agree with all ranks, average over them and the micro-batches, clip, and update.
@@ -60,10 +74,11 @@ class Step:
             raise RuntimeError("Call step.commit() once, inside `with step:`.")
         limit = None if clip_norm is None else real_number("clip_norm", clip_norm)
         self.committed = False
-        try:
-            self.committed, self.skipped = self._committer.commit(limit)
-        except (Exception, Interrupted) as error:
-            self._is_hopeless = True
-            self._committer.supervisor.note_failure(error, self.index)
-            self._is_hopeless = False
+        with self._undisturbed():
+            try:
+                self.committed, self.skipped = self._committer.commit(limit)
+            except (Exception, Interrupted) as error:
+                self._is_hopeless = True
+                self._committer.supervisor.note_failure(error, self.index)
+                self._is_hopeless = False
         return self.committed

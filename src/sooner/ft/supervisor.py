@@ -1,21 +1,24 @@
 """Decides what a failure leads to: a recovery and a replay, or a last-moment checkpoint."""
 
-import signal
 import time
 import traceback
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from sooner.distributed.collectives import gathered
+from sooner.distributed.collectives import encode, gathered
 from sooner.errors import summarize, warn
-from sooner.ft.checkpoints import Checkpoints, Layout
-from sooner.ft.cluster import Cluster, Interrupted, Unrecoverable, is_communication_error
+from sooner.ft.cluster import (
+    Cluster,
+    Interrupted,
+    Unrecoverable,
+    is_communication_error,
+    is_device_error,
+)
 from sooner.ft.connection import Connection
+from sooner.ft.packing import copied
 from sooner.ft.progress import Progress
 from sooner.ft.recovery import Recovery
-from sooner.optim.optimizers import parameters_of
-from sooner.shards import local
+from sooner.ft.saver import Saver
 
 _MOST_RECOVERIES_IN_ONE_STEP = 20
 
@@ -26,21 +29,20 @@ class LastingNaN(FloatingPointError):
 
 class Supervisor:
     def __init__(
-        self,
-        cluster: Cluster,
-        connection: Connection,
-        progress: Progress,
-        folder: Path | None,
-        keep: int,
+        self, cluster: Cluster, connection: Connection, progress: Progress, saver: Saver
     ) -> None:
         self.cluster, self.connection, self.progress = cluster, connection, progress
-        self._folder, self._keep = folder, keep
-        self._checkpoints: Checkpoints | None = None
+        self.saver = saver
         # Whether the ranks must regroup, and whether they have compared states since the update.
         self.is_broken, self.is_verified = False, True
-        # "final" or "SIGTERM" while the loop ends. A replacement learns that from the others.
+        # "final" or a signal's name while the loop ends. A replacement learns that from the others.
         self.ending: str | None = None
         self.step_began = time.monotonic()
+        # The calls of `Job.steps` so far, and what closes the latest if the user still holds it.
+        self.loops = 0
+        self.close_loop: Callable[[], None] = lambda: None
+        # Whether a signal may cut the running code short.
+        self.is_in_users_code = False
         # What has gone wrong on this rank since the last recovery, and how long that hid.
         vitals = cluster.vitals
         self._cause, self._unnoticed = vitals.cause.decode() or None, vitals.seconds_unnoticed
@@ -48,6 +50,12 @@ class Supervisor:
         # Counted until the job gets further than ever, so that going back cannot loop.
         self._furthest = self._recoveries = self.nan_replays = 0
         self._last_error: tuple[int, str] | None = None
+        self._cut_by = ""
+        if (inherited := cluster.inheritance) is not None:
+            cluster.inheritance = None
+            self._furthest, self._recoveries, self._cause, self.step_began, state = inherited
+            if state is not None:
+                progress.load(state)
 
     def note_commit(self, step: int) -> None:
         self.is_verified, self.nan_replays = False, 0
@@ -60,6 +68,8 @@ class Supervisor:
 
     def note_failure(self, error: BaseException, step: int) -> None:
         """The step is replayed, unless this rank's own code has now failed in it twice."""
+        if is_device_error(error):
+            self.cluster.retire(error)
         if is_communication_error(error):
             return self.fail()
         recurs = self._last_error is not None and self._last_error[0] == step
@@ -69,11 +79,6 @@ class Supervisor:
         self._last_error = (step, "".join(traceback.format_exception(error)))
         self.progress.journal.log("error", step=step, traceback=self._last_error[1])
         self.fail(f"raised {summarize(error)}")
-
-    def save(self, kind: str, *, in_background: bool = False) -> None:
-        progress = self.progress
-        if self._checkpoints is not None and progress.step:
-            self._checkpoints.save(progress.step, progress.state, kind, in_background=in_background)
 
     def wait_for_all(self) -> bool:
         """False if a worker has failed instead."""
@@ -86,32 +91,49 @@ class Supervisor:
     def pause(self) -> None:
         """Ends the loader's workers, which hold this rank's sockets too, and a running save."""
         self.progress.own.batches.close()
-        if self._checkpoints is not None:
-            self._checkpoints.wait()
+        self.saver.wait()
 
     def _stop_for_good(self, error: BaseException) -> None:
-        progress = self.progress
         self.cluster.give_up()
-        progress.journal.log("stopped", step=progress.step, cause=summarize(error))
-        if progress.step is None:
-            progress.go_back()
-        if progress.checksum_after_update in (None, progress.replica.checksum()):
-            with suppress(OSError):  # it is in the log, and the first error matters more
-                progress.own.restore_buffers(progress.own_start)
-                self.save("last-moment")
+        self.progress.journal.log("stopped", step=self.progress.step, cause=summarize(error))
+        self.progress.own.restore_buffers(self.progress.own_start)
+        self.saver.save_last_moment()
 
     def recover(self) -> None:
         """Returns once all ranks are at one step, with states that they have compared."""
+        if self.is_broken:
+            self.progress.bookmarks.roll_back()
+        self._or_stop(self._recover)
+
+    def note_cut(self, error: BaseException) -> None:
+        """The user's code may be at fault, so the error is shown if the job has to stop."""
+        self._cut_by = "".join(traceback.format_exception(error))
+
+    def hand_over(self) -> None:
+        """A failure has ended `main`. Leaves the state for the `Job` of its next call."""
+        progress = self.progress
+        progress.bookmarks.roll_back()
+        self._or_stop(self._regroup)
+        if progress.step is None:
+            progress.go_back()
+        state = None if progress.step is None else copied(progress.state(), "cpu")
+        counts = (self._furthest, self._recoveries)
+        self.cluster.inheritance = (*counts, self._cause, self.step_began, state)
+
+    def _or_stop(self, action: Callable[[], None]) -> None:
         try:
-            while not self._try_to_recover():
-                self.fail()
+            action()
         except Unrecoverable as error:
             self._stop_for_good(error)
-            if self.cluster.stop_requested_at is not None:
-                raise SystemExit(128 + signal.SIGTERM) from None
-            if self._last_error is not None:
-                error.add_note(f"Before that, this rank had this error:\n{self._last_error[1]}")
+            if self.cluster.stop.number:
+                raise self.cluster.stop.honour() from None
+            if earlier := self._last_error[1] if self._last_error else self._cut_by:
+                error.add_note(f"Before that, this rank had this error:\n{earlier}")
             raise
+
+    def _recover(self) -> None:
+        while not self._try_to_recover():
+            self.fail()
 
     def _regroup(self) -> None:
         self._recoveries += 1
@@ -123,6 +145,7 @@ class Supervisor:
         self.pause()
         self.connection.close()
         self.cluster.regroup()
+        self.progress.journal.rank = self.cluster.rank
 
     def _try_to_recover(self) -> bool:
         progress, connection, times = self.progress, self.connection, [time.monotonic()]
@@ -131,10 +154,10 @@ class Supervisor:
         times.append(time.monotonic())
         try:
             if not connection.is_open:
-                connection.open(progress.replica.signature())
-                self._set_up_checkpoints()
+                connection.open(progress.replica.signature)
+                self.saver.set_layout(connection.parts)
             times.append(time.monotonic())
-            recovery = Recovery(progress, connection.parts[progress.rank], self._checkpoints)
+            recovery = Recovery(progress, connection.parts[progress.rank], self.saver.checkpoints)
             recovery.run(connection.collectives)
             connection.restart_methods()
             progress.own.restore(progress.own_start)
@@ -145,50 +168,67 @@ class Supervisor:
                 "rebuilding": times[2] - times[1],
                 "healing": now - times[2],
             }
-            lost = now - self.step_began if self.is_broken else 0.0
-            reports = gathered(
-                connection.collectives, (self._cause, seconds, lost, self.nan_replays, self.ending)
-            )
+            report = {
+                "cause": self._cause,
+                "seconds": seconds,
+                "lost": now - self.step_began if self.is_broken or self._recoveries else 0.0,
+                "NaN replays": self.nan_replays,
+                "ending": self.ending,
+                "loops": self.loops,
+                "needs rerun": progress.bookmarks.needs_rerun,
+                "own": encode(progress.own_start),
+            }
+            reports = gathered(connection.collectives, report)
         except (RuntimeError, Interrupted) as error:
             if isinstance(error, Unrecoverable) or not is_communication_error(error):
                 raise
             return False
-        self._note_recovery(recovery, reports)
+        self._settle(recovery, {key: [each[key] for each in reports] for key in report})
         return True
 
-    def _set_up_checkpoints(self) -> None:
-        progress, parts = self.progress, self.connection.parts
-        if self._checkpoints is not None or self._folder is None:
-            return
-        layout = Layout(
-            len(parts), progress.replica.signature(), parts[progress.rank], len(set(parts))
+    def _settle(self, recovery: Recovery, reports: dict[str, list[Any]]) -> None:
+        progress, cluster = self.progress, self.cluster
+        size_before, progress.table, progress.members = (
+            len(progress.table),
+            reports["own"],
+            cluster.members,
         )
-        self._checkpoints = Checkpoints(self._folder, layout, self._keep, progress.journal.log)
-        if progress.rank == 0:
-            weights = sum(
-                local(p.detach()).nbytes for p in parameters_of(progress.replica.optimizer)
-            )
-            self._checkpoints.warn_if_too_large(3 * weights)  # with two slots of optimizer state
+        batches = progress.own.batches
+        batches.follow(batches.plan, cluster.rank, cluster.size)
+        cluster.allow_resizing(self.connection.can_resize and batches.can_resize)
+        if not all(reports["needs rerun"]):
+            progress.bookmarks.forgo_rerun()
+        self._tell(recovery, reports, size_before)
+        endings = sorted(filter(None, reports["ending"]), key=lambda ending: ending == "final")
+        self.ending = endings[0] if endings else None
+        self.nan_replays = max(reports["NaN replays"])
+        self._furthest = max(self._furthest, progress.step or 0)
+        self.is_broken, self.is_verified, self._cause, self._unnoticed = False, True, None, 0.0
+        if min(reports["loops"]) == 0 and max(reports["loops"]) > 1:
+            # A new worker passes the code between the earlier loops, and must not do so alone.
+            raise Interrupted("Every rank has to call main again.")
 
-    def _note_recovery(self, recovery: Recovery, reports: list[Any]) -> None:
-        journal, step = self.progress.journal, self.progress.step or 0
-        causes, phases, losses, replays, endings = zip(*reports, strict=True)
-        faults = {rank: cause for rank, cause in enumerate(causes) if cause}
+    def _tell(self, recovery: Recovery, reports: dict[str, list[Any]], size_before: int) -> None:
+        journal, step, size = self.progress.journal, self.progress.step or 0, self.cluster.size
+        faults = {rank: cause for rank, cause in enumerate(reports["cause"]) if cause}
         faults |= dict.fromkeys(recovery.corrupted, "had corrupted weights or optimizer state")
-        if faults or any(losses):
-            journal.tally["lost"] += max(losses)
+        if faults or any(reports["lost"]):
+            phases = reports["seconds"]
+            journal.tally["lost"] += max(reports["lost"])
             journal.note_recovery(
                 step,
                 [{"rank": rank, "cause": cause} for rank, cause in sorted(faults.items())],
                 {name: max(seconds[name] for seconds in phases) for name in phases[0]},
+                (size_before, size),
             )
         if recovery.source != "replicas":
             journal.log_once("resume" if step else "start", step=step)
-            if self.connection.replicas == 1 < self.cluster.size and self.cluster.rank == 0:
+            if self.connection.replicas == 1 < size and self.cluster.rank == 0:
                 warn(
                     "no two workers hold the same state, so one that fails cannot be healed from "
                     "another. The job then goes back to its last checkpoint."
                 )
-        self.ending = "SIGTERM" if "SIGTERM" in endings else next(filter(None, endings), None)
-        self.nan_replays, self._furthest = max(replays), max(self._furthest, step)
-        self.is_broken, self.is_verified, self._cause, self._unnoticed = False, True, None, 0.0
+        if size_before != size:
+            journal.note_resize(
+                step, size_before, size, self.progress.own.batches.describe_shares()
+            )

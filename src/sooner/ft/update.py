@@ -26,8 +26,8 @@ _BUCKET_BYTES = 25 * 2**20
 
 
 class Updater:
-    def __init__(self, optimizer: Optimizer, objects: Iterable[Any], micro_batches: int) -> None:
-        self._optimizer, self._micro_batches = optimizer, micro_batches
+    def __init__(self, optimizer: Optimizer, objects: Iterable[Any]) -> None:
+        self._optimizer = optimizer
         self.runtime = runtime_of(optimizer)
         methods = self.runtime.methods if self.runtime else []
         if runs_line_search(optimizer) or any(method.replaces_optimizer for method in methods):
@@ -52,10 +52,10 @@ class Updater:
         sums = torch.stack([part.sum().to(parts[0].device) for part in parts])
         return bool(sums.isfinite().all()) or all(bool(part.isfinite().all()) for part in parts)
 
-    def average(self, collectives: Collectives | None) -> None:
+    def average(self, collectives: Collectives | None, weight: float) -> None:
         """The layout depends on nothing but the model, so a replacement sums in the same order."""
-        if self._micro_batches > 1:
-            scale_gradients(parameters_of(self._optimizer), 1 / self._micro_batches)
+        if weight != 1:
+            scale_gradients(parameters_of(self._optimizer), weight)
         if collectives is not None:
             frozen = set(self.runtime.lineup.frozen_parameters() if self.runtime else ())
             trained = [

@@ -14,6 +14,8 @@ class Standing:
     checksum: int
     # Whether the checksum is still the one from after this rank's last update.
     is_unchanged: bool = True
+    # Whether a failure has cut the code after this rank's last commit short.
+    needs_rerun: bool = False
 
 
 def trusted(replicas: Sequence[Standing]) -> list[Standing]:
