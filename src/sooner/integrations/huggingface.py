@@ -35,6 +35,7 @@ class HuggingFaceCallback(TrainerCallback):
             is_distributed=args.world_size > 1,
         )
         model = without_compiler(objects["model"])
+        self._staged.release_all_but([model])
         self.run = self._staged.boost(
             model, objects["optimizer"], habits, resumes=state.global_step > 0
         )

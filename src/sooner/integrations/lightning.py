@@ -41,7 +41,7 @@ class LightningCallback(Callback):
             self._staged.operate(self._network(pl_module, trained), None)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        steps = trainer.estimated_stepping_batches
+        steps = _steps_of_this_fit(trainer)
         habits = Habits(
             steps=int(steps) if 0 < steps < math.inf else None,
             accumulates=trainer.accumulate_grad_batches > 1,
@@ -55,6 +55,7 @@ class LightningCallback(Callback):
                 "Two optimizers train the same module, and a module has one run. Give each "
                 "optimizer a child module of its own."
             )
+        self._staged.release_all_but(networks)
         # Lightning loads the optimizers' state after this hook.
         self.runs = [
             self._staged.boost(network, optimizer, habits, resumes=False)
@@ -78,3 +79,15 @@ class LightningCallback(Callback):
         )
         network = next(holders, pl_module) if self._module is None else modules[self._module]
         return without_compiler(network)
+
+
+def _steps_of_this_fit(trainer: Trainer) -> float:
+    """A trainer's counts go on in a second `fit`, but its optimizers start anew."""
+    steps = trainer.estimated_stepping_batches
+    if trainer.ckpt_path is not None or not trainer.global_step:
+        return steps  # a checkpoint brings the run's own count along
+    limits = [math.inf if trainer.max_steps == -1 else trainer.max_steps - trainer.global_step]
+    if (epochs := trainer.max_epochs or -1) > 0 and trainer.num_training_batches < math.inf:
+        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        limits.append(per_epoch * (epochs - trainer.current_epoch))
+    return min(limits)

@@ -1,6 +1,8 @@
 """`boost` in two stages, for trainers that wrap and load the model before its optimizer exists."""
 
 import inspect
+import weakref
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,8 +37,8 @@ class _DoneEarlier(Method):
 
     stage = Stage.SURGERY
 
-    def __init__(self, method: Method) -> None:
-        vars(self)["name"], self._outcome = method.name, (method.applied, method.detail)
+    def __init__(self, name: str, applied: bool | None, detail: str) -> None:
+        vars(self)["name"], self._outcome = name, (applied, detail)
 
     def set_up(self) -> None:
         self.applied, self.detail = self._outcome
@@ -49,8 +51,10 @@ class StagedBoost:
             raise ConfigError(f"boost has no argument {unknown[0]!r}. {suggest(unknown[0], known)}")
         self._options = {"level": level, **options}
         self._plan()  # so that a bad argument fails where it is written
-        self._operated: dict[nn.Module, list[Method]] = {}
-        self._runs: dict[nn.Module, tuple[Run, Optimizer]] = {}
+        # Outcomes and not methods, which would keep their model alive.
+        self._operated: weakref.WeakKeyDictionary[nn.Module, list[tuple[str, bool | None, str]]]
+        self._operated = weakref.WeakKeyDictionary()
+        self._runs: dict[nn.Module, Run] = {}
 
     def _plan(self) -> Plan:
         return plan(**{name: value for name, value in self._options.items() if name in _PLANNED})
@@ -65,7 +69,12 @@ class StagedBoost:
         stand_in = optimizer or SGD(model.parameters())
         runtime = Runtime(model, stand_in, surgeries, example=self._options.get("example"))
         runtime.cleanup.close()
-        self._operated[model] = [_DoneEarlier(method) for method in runtime.methods]
+        self._operated[model] = [(m.name, m.applied, m.detail) for m in runtime.methods]
+
+    def release_all_but(self, models: Collection[nn.Module]) -> None:
+        """A search over hyperparameters builds a model for each trial, and only one may fit."""
+        for model in self._runs.keys() - set(models):
+            self._runs.pop(model).remove()
 
     def boost(
         self, model: nn.Module, optimizer: Optimizer, habits: Habits, *, resumes: bool
@@ -78,11 +87,11 @@ class StagedBoost:
         # A second `fit` or `train` starts anew, unless it has loaded a checkpoint into this run.
         state = optimizer.state_dict() if resumes and model in self._runs else None
         if model in self._runs:
-            self._runs.pop(model)[0].remove()
+            self._runs.pop(model).remove()
         run = boost(model, optimizer, **self._arguments(model, habits))
         if state is not None:
             optimizer.load_state_dict(state)
-        self._runs[model] = (run, optimizer)
+        self._runs[model] = run
         return run
 
     def _arguments(self, model: nn.Module, habits: Habits) -> dict[str, Any]:
@@ -97,7 +106,7 @@ class StagedBoost:
                 del methods[name]
                 warn(f"{name} is left out, since the trainer does that itself.")
                 skip.append(name)
-        done = {method.name: method for method in self._operated.get(model, ())}
+        done = {outcome[0]: _DoneEarlier(*outcome) for outcome in self._operated.get(model, ())}
         options["methods"] = [*({m.name: m for m in options.get("methods", ())} | done).values()]
         options["skip"] = skip + ["compile"] * habits.compiles
         if habits.steps and options.get("total_steps") is None:
