@@ -12,6 +12,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _cuda_switches_put_back():
+    """They belong to the process, and few tests remove their runs."""
+    yield
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = torch.backends.cudnn.benchmark = False
+    if hasattr(matmul, "fp32_precision"):
+        matmul.fp32_precision = "none"
+
+
 @pytest.fixture(scope="session")
 def timm():
     return import_peer("timm")

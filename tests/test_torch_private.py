@@ -136,3 +136,35 @@ def test_is_joining(monkeypatch):
             assert private.is_joining(wrapper)
     finally:
         dist.destroy_process_group()
+
+
+def test_noticing_new_hooks():
+    layer, seen = nn.Linear(2, 2), []
+    compiled = torch.compile(lambda x: layer(x), backend="eager")
+    with private.noticing_new_hooks():
+        compiled(torch.ones(2))
+        layer.register_forward_hook(lambda *_: seen.append(1))
+        compiled(torch.ones(2))
+    assert seen == [1]
+
+
+def test_node_numbers():
+    first, seen = private.next_node_number(), []
+    output = torch.ones(1, requires_grad=True) * 2
+    output.grad_fn.register_prehook(lambda _: seen.append(private.running_node_number()))
+    output.backward()
+    assert (seen, private.running_node_number()) == ([first], None)
+
+
+def test_has_cuda_graph_trees(monkeypatch):
+    from torch._inductor import cudagraph_trees
+
+    device = torch.device("cuda", 99)
+    assert not private.has_cuda_graph_trees(device)
+    monkeypatch.setattr(cudagraph_trees.get_container(99), "tree_manager", object())
+    assert private.has_cuda_graph_trees(device)
+
+
+def test_mps_generator(monkeypatch):
+    monkeypatch.setattr(torch.mps, "_default_mps_generator", generator := torch.Generator())
+    assert private.mps_generator() is generator

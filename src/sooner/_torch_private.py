@@ -223,6 +223,30 @@ def without_donated_buffers() -> AbstractContextManager[Any]:
     return patch
 
 
+def noticing_new_hooks() -> AbstractContextManager[Any]:
+    """By default, compiled code silently leaves out a module's hook that is added later."""
+    from torch._dynamo import config
+
+    patch: AbstractContextManager[Any] = config.patch(skip_nnmodule_hook_guards=False)
+    return patch
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread creates."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def has_cuda_graph_trees(device: torch.device) -> bool:
+    """Whether code that was compiled with mode "reduce-overhead" has run on `device`."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and trees.get_container(device.index).tree_manager is not None
+
+
 def in_autocast_block() -> bool:
     """True inside any `torch.autocast` block, also one with `enabled=False`."""
     torch.autocast_increment_nesting()
@@ -243,3 +267,7 @@ def onednn_runs_bfloat16() -> bool:
 
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()

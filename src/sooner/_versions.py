@@ -72,9 +72,10 @@ def tf32_matmuls() -> Iterator[None]:
     try:
         yield
     finally:
-        matmul.allow_tf32 = before == "tf32"
-        if hasattr(matmul, "fp32_precision"):
-            matmul.fp32_precision = before
+        if cuda_matmul_precision() == "tf32":  # or else the user has chosen since
+            matmul.allow_tf32 = before == "tf32"
+            if hasattr(matmul, "fp32_precision"):
+                matmul.fp32_precision = before
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:

@@ -36,7 +36,7 @@ class Run:
     @property
     def updates(self) -> int:
         """How many times the weights have changed, counting from before a resume."""
-        return self._runtime.budget.updates
+        return self._runtime.budget.updates - self._runtime.attachment.overflows.count
 
     @property
     def updated(self) -> bool:
@@ -44,7 +44,8 @@ class Run:
 
         False inside an accumulation window and after an overflow. The next training pass clears it.
         """
-        return self._runtime.attachment.updated
+        attachment = self._runtime.attachment
+        return attachment.updated and not attachment.overflows.last
 
     @property
     def finished(self) -> bool:
@@ -99,7 +100,7 @@ class Run:
         methods = {name: {"status": status, "detail": detail} for name, status, detail in rows}
         return {
             "level": self._level,
-            "updates": runtime.budget.updates,
+            "updates": self.updates,
             "methods": methods,
             "advice": self._advice(),
         }
@@ -107,7 +108,7 @@ class Run:
     def report(self) -> str:
         """What was applied, what was skipped and why, and what autotuning measured."""
         runtime, removed = self._runtime, ", removed" if self._runtime.is_removed else ""
-        lines = [f"sooner, level {self._level!r}: {runtime.budget.updates} updates{removed}"]
+        lines = [f"sooner, level {self._level!r}: {self.updates} updates{removed}"]
         lines += method_lines(self)
         for sentence in self._advice():
             lines += textwrap.wrap(sentence, _REPORT_WIDTH)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from sooner._torch_private import mps_generator
+
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -22,6 +24,14 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+def default_generators(tensors: Iterable[torch.Tensor]) -> list[torch.Generator]:
+    """The CPU's, and those of the tensors' devices."""
+    devices = {tensor.device for tensor in tensors}
+    gpus = sorted(device.index for device in devices if device.type == "cuda")
+    found = [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]
+    return found + [mps_generator() for device in devices if device.type == "mps"]
+
+
 class Generators:
     """The global generators, those of the model's devices and modules, and any `others`."""
 
@@ -29,8 +39,7 @@ class Generators:
         parameters, modules = (
             (model.parameters(), model.modules()) if model is not None else ((), ())
         )
-        gpus = sorted({p.device.index for p in parameters if p.device.type == "cuda"})
-        self._global = [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]
+        self._global = default_generators(parameters)
         own = (value for module in modules for value in vars(module).values())
         self._all: list[Any] = [
             random,

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from sooner._torch_private import in_autocast_block
 from sooner._versions import open_multi_head_attention
 from sooner.graph.pytree import tensors_in
+from sooner.graph.randomness import default_generators
 from sooner.graph.sandbox import Inputs, run_sandboxed
 
 
@@ -132,6 +133,11 @@ class _Recorder(TorchFunctionMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with self._undo:
+            # cuDNN keeps a shape's first plan. This flag is part of the plan's key, so the
+            # training passes can still search for theirs.
+            cudnn = torch.backends.cudnn
+            self._undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+            cudnn.deterministic = True
             for module in self._model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     enter = module.register_forward_pre_hook(self._enter, prepend=True)
@@ -238,8 +244,7 @@ def _name_of(func: Any) -> str:
 
 
 def _random_state(operands: list[Tensor]) -> list[Tensor]:
-    gpus = [tensor.device for tensor in operands[:1] if tensor.is_cuda]
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+    return [generator.get_state() for generator in default_generators(operands[:1])]
 
 
 def nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:

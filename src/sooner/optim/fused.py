@@ -1,5 +1,6 @@
 """Meets the unchecked demands of torch's fused optimizer kernels."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -76,6 +77,18 @@ def _mend(optimizer: Optimizer, group: Group) -> bool:
     if isinstance(optimizer, SGD) and group["momentum"]:
         _create_late_momentum(optimizer, group, trained)
     return has_copied
+
+
+def move_steps(states: Iterable[dict[str, Any]], device: torch.device) -> None:
+    """Fused kernels count steps on the device. There, the others would wait to read each count."""
+    by_source: dict[torch.device, list[dict[str, Any]]] = {}
+    for state in states:
+        if isinstance(step := state.get("step"), Tensor) and step.device != device:
+            by_source.setdefault(step.device, []).append(state)
+    for alike in by_source.values():
+        moved = torch.stack([state["step"] for state in alike]).to(device, torch.float32)
+        for state, step in zip(alike, moved.unbind(), strict=True):
+            state["step"] = step.clone()
 
 
 def _create_late_momentum(optimizer: SGD, group: Group, trained: list[Tensor]) -> None:

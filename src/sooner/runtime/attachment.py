@@ -14,6 +14,7 @@ from sooner.graph.freshness import sign_of_training
 from sooner.optim.optimizers import parameters_of
 from sooner.runtime.budget import BudgetKeeper
 from sooner.runtime.events import StepTimes
+from sooner.runtime.overflows import Overflows
 from sooner.runtime.wrappings import Wrappings
 
 _KEPT_STEPS = 64
@@ -36,6 +37,7 @@ class Attachment:
     pretrained: tuple[bool, str] | None = None
     # Whether the last `optimizer.step()` changed the weights.
     updated: bool = False
+    overflows: Overflows = field(default_factory=Overflows)
     # Set once a loop is seen to train a model that it keeps in evaluation mode.
     trains_in_eval: bool = False
     recent_steps: deque[StepTimes] = field(default_factory=lambda: deque(maxlen=_KEPT_STEPS))

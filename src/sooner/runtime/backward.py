@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sooner._torch_private import after_backward, running_loss
@@ -36,6 +37,7 @@ class BackwardPasses:
         # The passes that the running backward pass has reached.
         self._reached: dict[_Pass, None] = {}
         self._loss: Tensor | None = None
+        self._creates_graph = False
         self._waiting: list[weakref.ref[_Pass]] = []
         # Since the last update: the passes that were backpropagated, and the last one's loss.
         self.batches: list[Batch] = []
@@ -69,6 +71,7 @@ class BackwardPasses:
     def _reach(self, watched: _Pass, index: int, slot: int, gradients: Sequence[Any]) -> None:
         if not self._reached:
             self._loss = running_loss(watched.thread)
+            self._creates_graph = torch.is_grad_enabled()
             self._lineup.frozen.clear_flags()
             after_backward(self._end)
         self._reached[watched] = None
@@ -83,7 +86,14 @@ class BackwardPasses:
         self._stopwatch.end("backward")
         for seen in reached:
             if seen.inputs is not None:
-                event = Backward(seen.entry, seen.inputs, seen.batch, self._loss, seen.gradients)
+                event = Backward(
+                    seen.entry,
+                    seen.inputs,
+                    seen.batch,
+                    self._loss,
+                    seen.gradients,
+                    self._creates_graph,
+                )
                 seen.inputs, seen.gradients = None, {}
                 self.batches.append(seen.batch)
                 self.loss = self._loss

@@ -24,6 +24,7 @@ from sooner.runtime.events import EntryPoint
 from sooner.runtime.late_optimizers import LateOptimizers
 from sooner.runtime.lineup import Lineup, Supervise
 from sooner.runtime.method import Method, Stage
+from sooner.runtime.overflows import Overflows
 from sooner.runtime.passes import ForwardPasses
 from sooner.runtime.state import StateCarrier
 from sooner.runtime.steps import Steps
@@ -177,7 +178,8 @@ class Runtime:
 
     def restart(self) -> None:
         """Plan anew at the next pass, as a rank does that has just loaded a state."""
-        self.attachment.keeper.restart(self.budget.updates, self.budget.seconds)
+        skipped, self.attachment.overflows = self.attachment.overflows.count, Overflows()
+        self.attachment.keeper.restart(self.budget.updates - skipped, self.budget.seconds)
         self.passes.restart()
 
     def meet_at_set_up(self) -> None:

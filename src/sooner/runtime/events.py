@@ -49,6 +49,8 @@ class Call:
     is_dry_run: bool = False
     # Set by a method that changes the pass for a part of the run, so that it is not compiled.
     is_temporary: bool = False
+    # Set by a method that has compiled the whole pass.
+    is_compiled: bool = False
     # Closed when the pass ends, also by an exception or Ctrl-C.
     scope: ExitStack = field(default_factory=ExitStack)
 
@@ -69,6 +71,8 @@ class Backward:
     loss: Tensor | None
     # For `Method.needs_output_gradients`: by each tensor's place in `tensors_in(output)`.
     output_gradients: Mapping[int, Tensor]
+    # Whether the loop asked for `create_graph=True`, to take a second derivative.
+    creates_graph: bool = False
 
 
 @dataclass

@@ -154,6 +154,16 @@ class Method:
         """Whether sooner decides if it acts, so that standing aside is no cause for a warning."""
         return bool(getattr(self, "use", None) == AUTO)
 
+    @property
+    def needs_gradients(self) -> bool:
+        """If none does, a fused optimizer's kernel is left to unscale them and to skip overflows.
+
+        Then `gradients_ready` does not come, and a skipped step counts as an update.
+        """
+        listens = type(self).gradients_ready is not Method.gradients_ready
+        changes_maths = Stage.INITIALISATION < self.stage < Stage.PRECISION
+        return (listens or changes_maths) and self.applied is not False
+
     @classmethod
     def _parameter_names(cls) -> list[str]:
         return list(inspect.signature(cls.__init__).parameters)[1:]

@@ -20,6 +20,7 @@ from sooner.errors import warn
 from sooner.runtime.attachment import Attachment
 from sooner.runtime.lineup import Lineup
 from sooner.runtime.method import Stage
+from sooner.runtime.overflows import Overflows
 
 KEY = "sooner"
 VERSION = 1
@@ -60,7 +61,7 @@ class StateCarrier:
         for method in self._lineup.listeners:
             method.before_save()
         state = {
-            "updates": budget.updates,
+            "updates": budget.updates - attachment.overflows.count,
             "seconds": budget.seconds,
             "pretrained": attachment.pretrained,
             "trains_in_eval": attachment.trains_in_eval,
@@ -114,6 +115,7 @@ class StateCarrier:
             return
         attachment = self._attachment
         attachment.keeper.restart(state["updates"], state.get("seconds", 0.0))
+        attachment.overflows = Overflows()
         attachment.pretrained = state.get("pretrained") or attachment.pretrained
         attachment.trains_in_eval = state["trains_in_eval"]
         self._restart()

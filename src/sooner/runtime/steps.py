@@ -70,7 +70,7 @@ class Steps:
         closure = args[0] if args else kwargs.get("closure")
         if closure is None and not self._flushing and self._only_creates_state():
             return step(*args, **kwargs)
-        self._attachment.updated = False
+        self._attachment.updated, self._attachment.overflows.last = False, None
         self._reducer.note_step()
         if self._replacement is not None:
             return self._replace(closure, self._replacement)
@@ -146,6 +146,9 @@ class Steps:
             self._passes.end_step()
             # A fused optimizer is handed scaled gradients, and is called on overflow too.
             found_inf = getattr(optimizer, "found_inf", None)
+            if found_inf is not None and self._may_leave_overflow_to_kernel():
+                self._attachment.overflows.note(found_inf)
+                return True
             if found_inf is not None and found_inf.item():
                 return False
             # DDP and `zero_grad(set_to_none=False)` leave zeros, on which momentum would act.
@@ -155,7 +158,7 @@ class Steps:
             with torch.no_grad():
                 scale = getattr(optimizer, "grad_scale", None)
                 if scale is not None:
-                    scale_gradients(parameters_of(optimizer), scale.double().reciprocal().float())
+                    scale_gradients(parameters_of(optimizer), scale.reciprocal())
                     vars(optimizer)["grad_scale"] = None
                 for method in self._methods:
                     method.gradients_ready(update)
@@ -166,6 +169,15 @@ class Steps:
                         update.needs_averaging = False
                         self._reducer.average_window()
         return True
+
+    def _may_leave_overflow_to_kernel(self) -> bool:
+        """Reading the flag would make the host wait for the device at every step."""
+        optimizer = self._optimizer
+        if self._attachment.optimizers != [optimizer] or optimizer is not self._inner:
+            return False
+        # If its first step overflows, fused SGD keeps buffers that it has never filled.
+        has_begun = self._attachment.keeper.budget.updates > 0
+        return has_begun and not any(method.needs_gradients for method in self._methods)
 
     def _before_update(self, update: Update, optimizer: Optimizer) -> None:
         if not self._methods:

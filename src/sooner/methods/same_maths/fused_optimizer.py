@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from sooner.autotune.method import Autotuned, Conditions
 from sooner.errors import summarize
 from sooner.graph.trace import Trace
-from sooner.optim.fused import Fusion
+from sooner.optim.fused import Fusion, move_steps
 from sooner.optim.optimizers import Group, innermost, is_torchs_own, override
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
@@ -26,6 +27,7 @@ _FLAGS: dict[str, dict[str, bool]] = {
 }
 # The check's optimizers get copies of so many tensors, each cut to about so many elements.
 _SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 8, 1 << 13
+_CPU = torch.device("cpu")
 
 
 class FusedOptimizer(Autotuned):
@@ -87,6 +89,27 @@ class FusedOptimizer(Autotuned):
                 self._objections[key] = f"it failed ({summarize(error)})"
         return self._objections[key]
 
+    def install(self, undo: ExitStack) -> None:
+        """Step counts move here and not in the first step, whose time a trial would count."""
+        if self.choice != "fused":
+            return
+        undo.callback(self._move_steps, to_host=True)
+        self._move_steps(to_host=False)
+        for optimizer in self._own_optimizers():
+            hook = optimizer.register_state_dict_post_hook(_save_steps_on_host, prepend=True)
+            undo.enter_context(hook)
+
+    def _own_optimizers(self) -> list[Optimizer]:
+        optimizers = filter(is_torchs_own, map(innermost, self.context.optimizers))
+        return [optimizer for optimizer in optimizers if "fused" in self._offered(optimizer)]
+
+    def _move_steps(self, *, to_host: bool) -> None:
+        for optimizer in self._own_optimizers():
+            for group in filter(_is_open, optimizer.param_groups):
+                if held := [p for p in group["params"] if p in optimizer.state]:
+                    states = (optimizer.state[parameter] for parameter in held)
+                    move_steps(states, _CPU if to_host else held[0].device)
+
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         if not (
             self.is_on and is_torchs_own(optimizer) and self.choice in self._offered(optimizer)
@@ -100,6 +123,15 @@ class FusedOptimizer(Autotuned):
                 continue
             if self.choice != "fused" or self._fusion.make_fit(optimizer, group):
                 override(update.scope, group, **_flags(group, self.choice))
+
+
+def _save_steps_on_host(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Loading leaves them where they are. The saved entries are the live ones, so copies change."""
+    groups = filter(_is_open, saved["param_groups"])
+    keys = [key for group in groups for key in group["params"] if key in saved["state"]]
+    copies = {key: dict(saved["state"][key]) for key in keys}
+    move_steps(copies.values(), _CPU)
+    saved["state"].update(copies)
 
 
 def _stepped(optimizer: Optimizer, group: Group, name: str) -> list[Tensor]:
