@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from networks import Hybrid
-from support import AUTOTUNED, accumulating, manual, pinned
+from support import AUTOTUNED, DEVICE, accumulating, manual, pinned
 
 import sooner
 from sooner import methods as m
@@ -59,8 +59,8 @@ RECIPES = {
 }
 # These need several nodes, a closure or a folder, and have suites of their own.
 TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
-# Elsewhere they must stay out of the way.
-NEED_A_GPU = {"tf32", "cudnn_autotune"}
+# These must stay out of the way. On CUDA, the suite asks for deterministic algorithms.
+IDLE = {"cudnn_autotune", *(("allocator",) if DEVICE == "cuda" else ("tf32", "cuda_graphs"))}
 
 
 def _by_default(kind):
@@ -94,14 +94,15 @@ def make_optimizer(kind, model, **options):
 def batch(index, size=4):
     generator = torch.Generator().manual_seed(index)
     x = torch.randn(size, 3, 8, 8, generator=generator)
-    return x, torch.randint(5, (size,), generator=generator)
+    return x.to(DEVICE), torch.randint(5, (size,), generator=generator).to(DEVICE)
 
 
 class Loop:
     def __init__(self, recipe, *, seed=0, schedule=None, scaler=None, model=None, **options):
         what, kind = RECIPES[recipe]
         torch.manual_seed(0)
-        self.model = self.forward = model or Hybrid()
+        # float16 leaves attention alone, and narrow products.
+        self.model = self.forward = (model or Hybrid(16 if recipe == "float16" else 8)).to(DEVICE)
         self.optimizer = make_optimizer(kind, self.model, **options)
         self.scaler, self.scheduler = scaler, None
         if schedule == "before":

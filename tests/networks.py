@@ -117,12 +117,12 @@ def small_resnet():
 class Hybrid(nn.Module):
     """Has something for every method: residual blocks, attention, dropout and a linear head."""
 
-    def __init__(self):
+    def __init__(self, width=8):
         super().__init__()
-        self.head = nn.Linear(8, 5)  # registered first, and run last
+        self.head = nn.Linear(width, 5)  # registered first, and run last
         self.stem = nn.Conv2d(3, 4, 3, padding=1)
-        self.blocks = nn.Sequential(BasicBlock(4, 4, 1), BasicBlock(4, 8, 2))
-        self.attention = TransformerBlock(8, 2, causal=False)
+        self.blocks = nn.Sequential(BasicBlock(4, 4, 1), BasicBlock(4, width, 2))
+        self.attention = TransformerBlock(width, 2, causal=False)
         self.dropout = nn.Dropout(0.1)
 
     def forward(self, x):

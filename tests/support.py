@@ -14,6 +14,8 @@ from sooner.autotune.method import Autotuned
 from sooner.methods import REGISTRY
 from sooner.shards import whole
 
+# `make gpu` sets it, for the contract suite and test_device.py.
+DEVICE = os.environ.get("SOONER_TEST_DEVICE", "cpu")
 AUTOTUNED = [kind for kind in REGISTRY.values() if issubclass(kind, Autotuned)]
 SLOW_IMPORTS = [
     "torch",

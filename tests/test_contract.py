@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from contract import (
-    NEED_A_GPU,
+    IDLE,
     RECIPES,
     REPEATABLE,
     Loop,
@@ -18,7 +18,7 @@ from contract import (
     use_cheap_compiler,
 )
 from networks import Hybrid
-from support import assert_same, in_processes, on_two_ranks, weights_of
+from support import DEVICE, assert_same, in_processes, on_two_ranks, weights_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
@@ -33,6 +33,9 @@ STOPS, END = (5, 7), 12
 @pytest.fixture(autouse=True)
 def _cheap_compiler(monkeypatch):
     use_cheap_compiler(monkeypatch.setattr)
+    torch.use_deterministic_algorithms(DEVICE == "cuda")
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("recipe", REPEATABLE)
@@ -45,12 +48,13 @@ def test_recipe_applies_its_method_and_learns(recipe):
     assert F.cross_entropy(loop.model(x), y) < before - 0.02
     name = recipe.partition(",")[0]
     if name in {getattr(getattr(methods, kind), "name", "") for kind in methods.__all__}:
-        assert (name in loop.run.applied) == (name not in NEED_A_GPU)
+        assert (name in loop.run.applied) == (name not in IDLE)
 
 
 def _train_and_save(folder):
     use_cheap_compiler()
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(DEVICE == "cuda")
     for index, recipe in enumerate(RECIPES):
         loop, saved = Loop(recipe, seed=3, schedule="after"), {}
         for start, stop in zip((0, *STOPS), (*STOPS, END), strict=True):
@@ -63,6 +67,7 @@ def _train_and_save(folder):
 def _resume(folder):
     use_cheap_compiler()
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(DEVICE == "cuda")
     for index, recipe in enumerate(RECIPES):
         results = {}
         for stop in STOPS:
@@ -142,7 +147,7 @@ def test_scheduler_built_before_or_after(recipe):
 @pytest.mark.parametrize("recipe", REPEATABLE)
 def test_grad_scaler_changes_nothing_and_overflows_are_discarded(recipe, fused):
     reference = Loop(recipe, fused=fused).train(range(6))
-    scaled = Loop(recipe, fused=fused, scaler=torch.amp.GradScaler("cpu", init_scale=1024.0))
+    scaled = Loop(recipe, fused=fused, scaler=torch.amp.GradScaler(DEVICE, init_scale=1024.0))
     for index in range(6):
         if index in (0, 3):
             buffers = copy.deepcopy(dict(scaled.model.named_buffers()))

@@ -228,7 +228,7 @@ class Autotuner(Method):
     def _look_again(self) -> None:
         for search in self._searches.values():
             # Any other change would have a compiled model compiled again.
-            costly = [m for m in search.methods if m.applied and m.seconds_to_try()]
+            costly = [m for m in search.methods if m.applied and m.seconds_to_try(m.kept)]
             if search.is_settled and not costly:
                 search.look(search.methods)
 

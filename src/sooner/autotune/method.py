@@ -1,9 +1,9 @@
 """The base of methods that change only speed, and that autotuning chooses."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 
@@ -49,6 +49,10 @@ class Autotuned(Method):
     lowers_precision: ClassVar[bool] = False
     # Whether its check must keep dropout on, and run the backward pass, as compilation's must.
     is_checked_as_trained: ClassVar[bool] = False
+    # The first updates with a new choice build its kernels. They are not timed, and may fail.
+    warm_updates: ClassVar[int] = 1
+    # The names of methods that do its work too. While one is applied, it is not tried.
+    needless_beside: ClassVar[tuple[str, ...]] = ()
 
     # What is in effect for the present update, and what the run keeps after a trial.
     choice: Any
@@ -67,6 +71,16 @@ class Autotuned(Method):
             (AUTO, UNTIMED, *(choice for choice in cls.choices if isinstance(choice, str)))
         ]
         return bool | named if isinstance(cls.choices[0], bool) else named
+
+    @classmethod
+    def from_config(
+        cls, config: Any, *, in_level: bool, switched_on: Collection[str]
+    ) -> Self | None:
+        """Whoever has decided on a method has decided against its variants."""
+        is_open = in_level and cls.name not in config.model_fields_set
+        if is_open and cls.part_of and getattr(config, cls.part_of).use != AUTO:
+            return cls(cls.choices[0])
+        return super().from_config(config, in_level=in_level, switched_on=switched_on)
 
     @classmethod
     def is_wanted(cls, use: Any) -> bool:
@@ -91,7 +105,7 @@ class Autotuned(Method):
         """Before any pass: whether it is likely to be on, and to round passes under `no_grad`."""
         return False
 
-    def seconds_to_try(self) -> float:
+    def seconds_to_try(self, choice: Any) -> float:
         """What a trial costs whatever its outcome, such as the time to compile."""
         return 0.0
 
@@ -132,7 +146,8 @@ class Autotuned(Method):
         self._installed.close()
         self.choice, self.is_installed = choice, True
         is_open = self.given is None and self.phase == "passes"
-        self.is_unproven = self.is_on and is_open and choice not in self._proven
+        is_new = self._proven.count(choice) < self.warm_updates
+        self.is_unproven = self.is_on and is_open and is_new
         if self.is_on:
             self.install(self._installed)
 
@@ -152,7 +167,7 @@ class Autotuned(Method):
     def end_update(self, times: StepTimes | None) -> None:
         if self.is_unproven:
             self._proven.append(self.choice)
-            self.is_unproven = False
+            self.is_unproven = self._proven.count(self.choice) < self.warm_updates
 
     def state_dict(self) -> dict[str, Any]:
         """A choice that may still change is left out."""

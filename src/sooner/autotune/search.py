@@ -36,8 +36,7 @@ class Challenge:
     method: Autotuned | None
     set_up: SetUp
     is_checked: bool
-    # The first update with a new set-up builds its kernels, and is not timed.
-    is_warm: bool = False
+    warm_updates: int = 0
     trial: Trial = field(default_factory=Trial)
 
 
@@ -53,6 +52,8 @@ class Search:
         self._losses: dict[tuple[Autotuned, str], float] = {}
         # The plain time over the present one, as the trials' log ratios that lead to it.
         self.gains: dict[Autotuned | None, Estimate] = {}
+        # The seconds that trials have cost up front, which share one allowance.
+        self._spent = 0.0
 
     @property
     def methods(self) -> list[Autotuned]:
@@ -64,6 +65,7 @@ class Search:
 
     def restart(self) -> None:
         self._notes, self._losses, self.gains = {}, {}, {}
+        self._spent = 0.0
         self.look(self.methods)
 
     def look(self, methods: Iterable[Autotuned]) -> None:
@@ -119,21 +121,25 @@ class Search:
             return
         # An open-ended run is taken to last about as long again.
         left = seconds * (outlook.updates if outlook.is_open_ended else outlook.remaining)
-        cost = method.seconds_to_try() if choice != method.choices[0] else 0.0
-        if outlook.remaining < _LEAST_REMAINING:
+        cost = method.seconds_to_try(choice) if choice != method.choices[0] else 0.0
+        rivals = [m.name for m in self.methods if m.applied and m.name in method.needless_beside]
+        if rivals:
+            self._note(method, choice, f"needless beside {rivals[0]}")
+        elif outlook.remaining < _LEAST_REMAINING:
             self._note(method, choice, f"not timed, with {outlook.remaining:.0f} updates to go")
-        elif cost > _AFFORDABLE_SHARE * left:
+        elif cost and self._spent + cost > _AFFORDABLE_SHARE * left:
             where = (
                 "yet, without total_steps" if outlook.is_open_ended else f"in the {left:.0f} s left"
             )
             self._note(method, choice, f"about {cost:.0f} s would not repay {where}")
         else:
+            self._spent += cost
             set_up = self._options.with_its_kernels(method, choice)
             self.challenge = Challenge(method, set_up, self._options.has_passed(set_up))
 
     def _record(self, challenge: Challenge, times: StepTimes, outlook: Outlook) -> None:
-        if not challenge.is_warm:
-            challenge.is_warm = True
+        if challenge.warm_updates < (challenge.method.warm_updates if challenge.method else 1):
+            challenge.warm_updates += 1
             return
         trial, method = challenge.trial, challenge.method
         trial.add(

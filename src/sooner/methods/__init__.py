@@ -7,6 +7,7 @@ A line here registers a method. Within a stage, methods act in the order of thes
 from sooner.runtime.method import Method as Method
 
 from sooner.methods.same_maths.bfloat16 import Bfloat16 as Bfloat16
+from sooner.methods.same_maths.float16 import Float16 as Float16
 from sooner.methods.same_maths.attention import Attention as Attention
 from sooner.methods.same_maths.channels_last import ChannelsLast as ChannelsLast
 from sooner.methods.same_maths.float32_convolutions import (
@@ -16,6 +17,7 @@ from sooner.methods.same_maths.tf32 import TF32 as TF32
 from sooner.methods.same_maths.cudnn_autotune import CudnnAutotune as CudnnAutotune
 from sooner.methods.same_maths.allocator import Allocator as Allocator
 from sooner.methods.same_maths.fused_optimizer import FusedOptimizer as FusedOptimizer
+from sooner.methods.same_maths.cuda_graphs import CudaGraphs as CudaGraphs
 from sooner.methods.same_maths.compilation import Compile as Compile
 
 from sooner.methods.mindspore.less_bn import LessBN as LessBN
