@@ -2,9 +2,14 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -15,6 +20,7 @@ from networks import small_resnet
 from support import sgd
 
 import sooner
+from benchmarks.peers import import_peer
 from sooner.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -86,7 +92,37 @@ def test_links(page):
             ], target
 
 
+_USES_THE_NEW_METHOD = """
+import contract, pytest, sooner
+from sooner.errors import ConfigError
+from support import sgd
+
+def boost(level, **options):
+    model = contract.Hybrid()
+    return sooner.boost(model, sgd(model), level, total_steps=9, **options)
+
+assert "clip_value" in boost("fast").applied
+assert "clip_value" not in boost("safe").applied + boost("fast", skip=["clip_value"]).applied
+assert "clipped to 0.5" in boost("O0", config={"clip_value": {"limit": 0.5}}).report()
+with pytest.raises(ConfigError, match="clip_value.limit"):
+    boost("O0", config={"clip_value": {"limit": -1}})
+assert contract.Loop("clip_value").train(range(2)).run.applied == ["clip_value"]
+"""
+
+
+def test_a_method_takes_one_file_and_one_line(tmp_path):
+    source, line = (textwrap.dedent(block.values[0]) for block in blocks("py"))
+    methods = shutil.copytree(Path(sooner.__file__).parent, tmp_path / "sooner") / "methods"
+    (methods / "fewer_steps" / "clip_value.py").write_text(source)
+    imports, mark, rest = (methods / "__init__.py").read_text().partition("\n_CLASSES")
+    (methods / "__init__.py").write_text(imports + line + mark + rest)
+    paths = os.pathsep.join(map(str, (tmp_path, ROOT / "tests", ROOT)))
+    command = [sys.executable, "-c", _USES_THE_NEW_METHOD]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, check=True)
+
+
 def test_docstring_examples():
+    import_peer("torchvision")  # or the integrations, which import it, could fail
     names = [module.name for module in pkgutil.walk_packages(sooner.__path__, "sooner.")]
     modules = [importlib.import_module(name) for name in names if name != "sooner.__main__"]
     results = [doctest.testmod(module) for module in modules]

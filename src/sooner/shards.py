@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sooner.functional.normalization import slice_means
 
-# A probe holds all weights and activations on each worker, which a sharded model may not allow.
+# A check holds all weights and activations on each worker, which a sharded model may not allow.
 _GATHERED_BYTES_ON_CPU, _GATHERED_SHARE_OF_GPU = 1 << 31, 1 / 16
 
 

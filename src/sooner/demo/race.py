@@ -88,7 +88,7 @@ def _race(data: Dataset, steps: int, level: str) -> Comparison:
     ]
     comparison.verdict = (
         "Scores are test accuracy in percent, from one seed. Sooner is the ratio of the times, "
-        "which include the probe and leave out evaluation."
+        "which include autotuning and leave out evaluation."
     )
     comparison.notes = ["For a verdict on your own model, see `sooner compare --help`."]
     return comparison
