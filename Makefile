@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test docs chaos zoo benchmark
+.PHONY: demo test docs chaos convergence zoo benchmark
 
 demo: .venv/demo.ready
 	$(BIN)/sooner demo $(ARGS)
@@ -19,6 +19,9 @@ docs: .venv/dev.ready
 
 chaos: .venv/dev.ready
 	$(BIN)/pytest -m chaos $(ARGS)
+
+convergence: .venv/dev.ready
+	$(BIN)/python -m benchmarks.convergence $(ARGS)
 
 zoo: .venv/dev.ready
 	$(BIN)/python -m benchmarks zoo $(ARGS)

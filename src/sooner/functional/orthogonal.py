@@ -1,5 +1,7 @@
 """Approximate orthogonalization by Newton-Schulz iteration, as in Muon (Jordan et al., 2024)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -20,11 +22,56 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = matrices.reshape(-1, *matrices.shape[-2:])
     tiny = torch.finfo(x.dtype).tiny
     # In two steps, so that the squares of very small or large entries stay in range.
-    x = x / x.abs().amax((1, 2), keepdim=True).clamp_min(tiny)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(tiny)
+    x = x / torch.linalg.vector_norm(x, torch.inf, (1, 2), keepdim=True).clamp_min(tiny)
+    x = x / torch.linalg.vector_norm(x, 2, (1, 2), keepdim=True).clamp_min(tiny)
     is_precise = torch.finfo(x.dtype).bits >= 32
     iterate = _on_gram_matrix if is_precise and x.shape[2] >= 2 * x.shape[1] else _directly
     return iterate(x).reshape(matrices.shape)
+
+
+def orthogonalize_together(stacks: Sequence[Tensor], spare_flops: float) -> list[Tensor]:
+    """`orthogonalize` for stacks of matrices, with one iteration for those of similar shapes.
+
+    They are padded with zeros, which stay zero and change no other entry. `spare_flops` is the
+    arithmetic on padding that saving one iteration's operator calls is worth.
+    """
+    is_tall = [stack.shape[1] > stack.shape[2] for stack in stacks]
+    wide = [stack.mT if tall else stack for stack, tall in zip(stacks, is_tall, strict=True)]
+    buckets: list[list[int]] = []
+
+    def flops(members: list[int]) -> int:
+        count, rows, columns = _padded_shape([wide[index] for index in members])
+        return count * orthogonalization_flops(rows, columns)
+
+    for index in sorted(range(len(wide)), key=lambda i: (wide[i].element_size(), wide[i].shape[1:])):
+        last = buckets[-1] if buckets else []
+        fits = bool(last) and wide[last[0]].dtype == wide[index].dtype
+        if fits and flops([*last, index]) - flops(last) - flops([index]) <= spare_flops:
+            last.append(index)
+        else:
+            buckets.append([index])
+    for bucket in buckets:
+        results = _orthogonalize_padded([wide[index] for index in bucket])
+        for index, result in zip(bucket, results, strict=True):
+            wide[index] = result
+    return [stack.mT if tall else stack for stack, tall in zip(wide, is_tall, strict=True)]
+
+
+def _padded_shape(stacks: list[Tensor]) -> tuple[int, int, int]:
+    counts, rows, columns = zip(*(stack.shape for stack in stacks), strict=True)
+    return sum(counts), max(rows), max(columns)
+
+
+def _orthogonalize_padded(stacks: list[Tensor]) -> list[Tensor]:
+    def corners(padded: Tensor) -> list[Tensor]:
+        parts = padded.split([len(stack) for stack in stacks])
+        return [p.as_strided(s.shape, p.stride()) for p, s in zip(parts, stacks, strict=True)]
+
+    if len(stacks) == 1:
+        return [orthogonalize(stacks[0])]
+    padded = stacks[0].new_zeros(_padded_shape(stacks))
+    torch._foreach_copy_(corners(padded), stacks)
+    return corners(orthogonalize(padded))
 
 
 def orthogonalization_flops(rows: int, columns: int) -> int:
@@ -36,19 +83,19 @@ def orthogonalization_flops(rows: int, columns: int) -> int:
 
 def _directly(x: Tensor) -> Tensor:
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
+        gram = x.bmm(x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
 
 
 def _on_gram_matrix(x: Tensor) -> Tensor:
     """The same iteration with two wide products in place of ten. Unstable in half precision."""
-    gram, product = x @ x.mT, None
+    gram, product = x.bmm(x.mT), None
     for remaining in reversed(range(_ITERATIONS)):
         factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
         factor.diagonal(dim1=1, dim2=2).add_(_A)
-        product = factor if product is None else factor @ product
+        product = factor if product is None else factor.bmm(product)
         if remaining:
-            gram = factor @ gram @ factor
+            gram = factor.bmm(gram).bmm(factor)
     assert product is not None
-    return product @ x
+    return product.bmm(x)

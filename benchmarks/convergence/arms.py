@@ -1,0 +1,49 @@
+"""Runs one kind of loop in one arm, and compares arms over seeds."""
+
+import math
+import statistics
+from typing import Any
+
+import scipy.stats
+import torch
+from torch import nn
+
+import sooner
+from benchmarks.convergence import KINDS
+
+ARMS = ("plain", "safe", "fast")
+_CONFIDENCE = 0.95
+
+
+def run(name: str, arm: str, seed: int, *, bfloat16: bool = True) -> dict[str, Any]:
+    """The loop's score, and the methods that were at work after any of its updates."""
+    applied: set[str] = set()
+    runs = []
+
+    def boost(model: nn.Module, optimizer: torch.optim.Optimizer, total_steps: int | None) -> None:
+        if arm == "plain":
+            return
+        # "untimed" takes bfloat16 wherever it passes its checks, also where it is slower.
+        config = {"bfloat16": {"use": "untimed" if bfloat16 else False}}
+        boosted = sooner.boost(
+            model, optimizer, arm, total_steps=total_steps, config=config, skip=["compile"]
+        )
+        optimizer.register_step_post_hook(lambda *_: applied.update(boosted.applied))
+        runs.append(boosted)
+
+    torch.manual_seed(seed)
+    try:
+        return {"score": KINDS[name].train(boost), "applied": sorted(applied)}
+    finally:
+        for boosted in runs:
+            boosted.remove()
+
+
+def verdict(scores: list[float], reference: list[float], goal: str) -> str:
+    """Whether `scores` are "better", "worse" or "level", by Welch's test."""
+    if not all(map(math.isfinite, scores)):
+        return "worse"
+    if scipy.stats.ttest_ind(scores, reference, equal_var=False).pvalue < 1 - _CONFIDENCE:
+        is_higher = statistics.fmean(scores) > statistics.fmean(reference)
+        return "better" if is_higher == (goal == "max") else "worse"
+    return "level"
