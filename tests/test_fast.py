@@ -1,5 +1,6 @@
-"""Level "fast": what it chooses, its budget, and its smaller methods."""
+"""Level "fast": its budget, and its smaller methods."""
 
+import contextlib
 import copy
 import itertools
 
@@ -13,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import swa_utils
 
 import sooner
-from benchmarks.models import GPT, ViT
 from sooner import methods as m
 from sooner.errors import ConfigError, SoonerWarning
 
@@ -32,31 +32,14 @@ def only(method, model, **options):
 
 
 def step(model, optimizer, x):
-    model(x).sin().mean().backward()
+    scores = model(x)
+    nn.functional.cross_entropy(scores, torch.zeros(len(scores), dtype=torch.long)).backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
 def report_of(run):
     return " ".join(run.report().split())
-
-
-@pytest.mark.parametrize(
-    ("make", "x", "expected"),
-    [
-        (small_resnet, IMAGES, {"initialisation", "resizing", "progressive_freezing", "muon"}),
-        (lambda: ViT(16, 2, 2), IMAGES, {"resizing", "muon"}),
-        (lambda: GPT(16, 2, 2), TOKENS, {"initialisation", "muon"}),
-        (lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))), torch.ones(2, 32), set()),
-    ],
-)
-def test_the_level_chooses_by_structure_and_without_warnings(make, x, expected):
-    model = make()
-    optimizer, run = fast(model)
-    step(model, optimizer, x)
-    assert set(run.applied) == {*expected, "schedule"}
-    assert "count as fresh" in report_of(run)
-    assert "of your usual steps" in report_of(run)
 
 
 @pytest.mark.parametrize("said", [None, True, False])
@@ -66,9 +49,10 @@ def test_trained_weights_are_never_initialised_again(said, example):
     with torch.no_grad():
         trained.bn1.weight.uniform_()  # all other scales are still 1
     model = small_resnet()
-    _, run = fast(model, pretrained=said, example=example)
+    optimizer, run = fast(model, pretrained=said, example=example)
     model.load_state_dict(trained.state_dict())
-    model(IMAGES)
+    optimizer.param_groups[0]["lr"] = 0.0
+    step(model, optimizer, IMAGES)
     assert_same(dict(model.named_parameters()), dict(trained.named_parameters()))
     if example is None:
         assert ("muon" in run.applied) == (said is False)
@@ -78,6 +62,7 @@ def test_trained_weights_are_never_initialised_again(said, example):
 def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rate, factor):
     model = small_resnet()
     optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-20)
+    torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 900)
     run = sooner.boost(
         model, optimizer, "fast", config=pinned(), total_steps=900, pretrained=True, skip="schedule"
     )
@@ -104,8 +89,9 @@ def test_short_momentum_is_adam_with_a_lower_beta(steps, own, used):
     model = mlp6()
     twin, x = copy.deepcopy(model), torch.randn(3, 4, next(model.parameters()).shape[1])
     optimizer = torch.optim.Adam(model.parameters(), betas=(own, 0.99))
-    options = {"config": {"short_momentum": {"use": "auto"}}, "pretrained": True}
-    run = sooner.boost(model, optimizer, "O0", total_steps=steps, **options)
+    options = {"config": {"short_momentum": {}}, "total_steps": steps}
+    with contextlib.nullcontext() if used < own else pytest.warns(SoonerWarning, match="suits"):
+        run = sooner.boost(model, optimizer, "O0", **options)
     reference = torch.optim.Adam(twin.parameters(), betas=(used, 0.99))
     for inputs in x:
         step(model, optimizer, inputs)
@@ -115,12 +101,18 @@ def test_short_momentum_is_adam_with_a_lower_beta(steps, own, used):
     assert optimizer.param_groups[0]["betas"] == (own, 0.99)
 
 
-def test_a_pretrained_transformer_gets_only_a_schedule_in_a_long_run():
-    model = GPT(16, 2, 2)
-    optimizer = torch.optim.AdamW(model.parameters())
-    run = sooner.boost(model, optimizer, "fast", config=pinned(), total_steps=900, pretrained=True)
-    step(model, optimizer, TOKENS)
-    assert run.applied == ["schedule"]
+def test_initialisation_lets_a_first_pass_fail_or_create_lazy_weights():
+    model = small_resnet()
+    only(m.Initialisation(), model)
+    with pytest.raises(RuntimeError, match="channels"):
+        model(IMAGES[:, :2])
+    model(IMAGES), model(IMAGES)
+    assert model.layer1[0].bn2.weight[0].item() == pytest.approx(0.2)
+
+    model = nn.Sequential(small_resnet(), nn.LazyLinear(2))
+    only(m.Initialisation(), model)
+    model(IMAGES), model(IMAGES)
+    assert model[0].layer1[0].bn2.weight[0].item() == pytest.approx(0.2)
 
 
 def test_initialisation_shrinks_branches_and_not_shortcuts():
@@ -203,18 +195,17 @@ def test_a_frozen_norm_keeps_to_the_batch_until_its_statistics_can_settle(moment
     assert model.bn1.num_batches_tracked == (2 if settles else 4)
 
 
-def rates_under(schedule, set_rate=lambda index: 1.0, **budget):
+def rates_under(schedule, **budget):
     model = nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     run, rates = sooner.boost(model, optimizer, "O0", methods=[schedule], **budget), []
     while not run.finished:
-        optimizer.param_groups[0]["lr"] = set_rate(run.updates)
         before = model.weight.item()
         model(torch.ones(1)).backward()
         optimizer.step()
         optimizer.zero_grad()
         rates.append(round(before - model.weight.item(), 2))
-        assert optimizer.param_groups[0]["lr"] == set_rate(run.updates - 1)
+        assert optimizer.param_groups[0]["lr"] == 1
     return rates
 
 
@@ -228,30 +219,16 @@ def test_the_schedule_fits_a_budget_in_seconds(monkeypatch):
     assert rates_under(m.Schedule(0, 1), total_seconds=300) == [1, 0.8, 0.6, 0.4, 0.2]
 
 
-def test_the_automatic_schedule_gives_way_to_the_loops_own():
-    early = rates_under(m.Schedule(0, 0.5, use="auto"), lambda i: 1 - i / 100, total_steps=10)
-    assert early == [round(1 - i / 100, 2) for i in range(10)]
-    late = rates_under(
-        m.Schedule(0, 0.5, use="auto"), lambda i: 0.3 if i > 6 else 1, total_steps=10
-    )
-    assert late[5:] == [1, 0.8, 0.3, 0.3, 0.2]
-    model = small_resnet()
-    optimizer, run = fast(model)
-    torch.optim.lr_scheduler.StepLR(optimizer, 10)
-    step(model, optimizer, IMAGES)
-    assert "schedule the loop has a schedule of its own" in report_of(run)
-
-
 def test_seconds_already_spent_survive_a_resume(monkeypatch):
     monkeypatch.setattr("sooner.runtime.budget.perf_counter", itertools.count(0, 1).__next__)
     model, resumed = nn.Linear(2, 2), nn.Linear(2, 2)
     optimizer, _ = only(m.Schedule(), model, total_seconds=5)
     for _ in range(3):
-        step(model, optimizer, torch.ones(2))
+        step(model, optimizer, torch.ones(1, 2))
     other, run = only(m.Schedule(), resumed, total_seconds=5)
     other.load_state_dict(optimizer.state_dict())
     while not run.finished:
-        step(resumed, other, torch.ones(2))
+        step(resumed, other, torch.ones(1, 2))
     assert run.updates == 5
 
 
@@ -307,7 +284,7 @@ def test_the_average_matches_swa_utils_and_gets_its_own_statistics():
 def test_config_turns_methods_off_and_sets_them():
     model = small_resnet()
     config = {"muon": {"use": False}, "resizing": {"smallest": 0.75}}
-    optimizer, run = fast(model, config, skip=["schedule"])
+    optimizer, run = fast(model, config, skip=["schedule"], total_steps=500)
     step(model, optimizer, IMAGES)
     assert run.applied == ["initialisation", "resizing", "progressive_freezing"]
     assert "muon turned off in the config" in report_of(run)
@@ -317,7 +294,7 @@ def test_config_turns_methods_off_and_sets_them():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"total_steps": None}, "total_steps.*or total_seconds"),
+        ({"total_steps": None, "config": {"schedule": {}}}, "total_steps.*or total_seconds"),
         ({"total_seconds": 0}, "total_seconds must be finite and above zero"),
         ({"pretrained": "yes"}, "pretrained must be True, False or None"),
         ({"config": {"muon": {"momentum": 1}}}, "muon.momentum"),

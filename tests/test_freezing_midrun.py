@@ -8,6 +8,7 @@ from support import sgd
 from torch import nn
 
 import sooner
+from sooner.methods.fewer_steps import progressive_freezing
 
 STEPS = 20
 
@@ -84,7 +85,8 @@ def drops_a_block(model, x, loss, step):
         drops_a_block,
     ],
 )
-def test_the_loop_goes_on_while_the_first_layer_is_held_still(body):
+def test_the_loop_goes_on_while_the_first_layer_is_held_still(body, monkeypatch):
+    monkeypatch.setattr(progressive_freezing, "UPDATES_FOR_CHEAPER_STEPS", (STEPS, STEPS))
     model = convnet()
     optimizer = sgd(model)
     freezing = sooner.methods.ProgressiveFreezing(use="auto")
@@ -93,7 +95,9 @@ def test_the_loop_goes_on_while_the_first_layer_is_held_still(body):
     for step in range(STEPS):
         x, before = torch.randn(16, 3, 8, 8), model[0][0].weight.clone()
         optimizer.zero_grad()
-        body(model, x, nn.functional.cross_entropy(model(x), torch.arange(16) % 4), step)
+        loss = nn.functional.cross_entropy(model(x), torch.arange(16) % 4)
+        # The first update's loss decides whether sooner freezes at all.
+        (body if step else reads_every_gradient)(model, x, loss, step)
         optimizer.step()
         moved.append(not model[0][0].weight.equal(before))
     assert moved[0]

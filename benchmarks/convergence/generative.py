@@ -63,7 +63,7 @@ def gan(boost: Boost) -> float:
 
 
 @kind("Diffusion with a U-Net", "denoising loss", "min")
-def diffusion(boost: Boost) -> float:
+def diffusion(boost: Boost, steps: int = 200) -> float:
     def noised(x: Tensor) -> tuple[Tensor, Tensor]:
         """The noisy images with their time as a second channel, and the noise."""
         angle, noise = torch.rand(len(x), 1, 1, 1) * torch.pi / 2, torch.randn_like(x)
@@ -72,8 +72,8 @@ def diffusion(boost: Boost) -> float:
 
     model, images = UNet(2, 1), digits("train", 16)[0]
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    boost(model, optimizer, 200)
-    for _ in range(200):
+    boost(model, optimizer, steps)
+    for _ in range(steps):
         x, noise = noised(*sample(16, images))
         update(optimizer, F.mse_loss(model(x), noise))
     x, noise = noised(digits("test", 16)[0])

@@ -58,11 +58,11 @@ def _pretrained_gpt() -> GPT:
 
 
 @kind("Fine-tuning a GPT", "loss", "min")
-def gpt_fine_tuning(boost: Boost) -> float:
+def gpt_fine_tuning(boost: Boost, steps: int = 100) -> float:
     model = copy.deepcopy(_pretrained_gpt())
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
-    boost(model, optimizer, 100)
-    for _ in range(100):
+    boost(model, optimizer, steps)
+    for _ in range(steps):
         _step(model, optimizer, text("train"))
     return _loss_on(model, text("test"))
 

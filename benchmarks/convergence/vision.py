@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -28,8 +29,8 @@ def small_resnet() -> ResNet:
     return ResNet((1, 1, 1), width=8, channels=1)
 
 
-def _one_cycle(boost: Boost, steps: int, noise: float) -> float:
-    model, data = small_resnet(), digits("train", 24, noise)
+def _one_cycle(boost: Boost, steps: int, images: Callable[[str], tuple[Tensor, Tensor]]) -> float:
+    model, data = small_resnet(), images("train")
     optimizer = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9, weight_decay=5e-4)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.2, total_steps=steps)
     boost(model, optimizer, steps)
@@ -37,17 +38,30 @@ def _one_cycle(boost: Boost, steps: int, noise: float) -> float:
         x, y = sample(32, *data)
         update(optimizer, F.cross_entropy(model(x), y))
         scheduler.step()
-    return accuracy(model, *digits("test", 24, noise))
+    return accuracy(model, *images("test"))
 
 
 @kind("ResNet classifier, one-cycle SGD", "accuracy, %", "max")
-def resnet(boost: Boost) -> float:
-    return _one_cycle(boost, 250, noise=0.0)
+def resnet(boost: Boost, steps: int = 250) -> float:
+    return _one_cycle(boost, steps, lambda split: digits(split, 24))
+
+
+@kind("ResNet classifier on digits turned by any angle", "accuracy, %", "max")
+def resnet_turned(boost: Boost, steps: int = 250) -> float:
+    def turned(split: str) -> tuple[Tensor, Tensor]:
+        x, y = digits(split, 24)
+        angles = 2 * torch.pi * torch.rand(len(x), generator=torch.Generator().manual_seed(0))
+        cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
+        turns = torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
+        grid = F.affine_grid(turns, x.shape, align_corners=False)
+        return F.grid_sample(x, grid, align_corners=False), y
+
+    return _one_cycle(boost, steps, turned)
 
 
 @kind("ResNet classifier on noisy images", "accuracy, %", "max")
-def resnet_noisy(boost: Boost) -> float:
-    return _one_cycle(boost, 150, _NOISE)
+def resnet_noisy(boost: Boost, steps: int = 150) -> float:
+    return _one_cycle(boost, steps, lambda split: digits(split, 24, _NOISE))
 
 
 @kind("ResNet classifier that stops long before its cap", "accuracy, %", "max")
@@ -59,6 +73,18 @@ def resnet_stopped(boost: Boost) -> float:
         x, y = sample(32, *data)
         update(optimizer, F.cross_entropy(model(x), y))
     return accuracy(model, *digits("test", 24, _NOISE))
+
+
+@kind("CNN near its best score, no total_steps", "accuracy, %", "max")
+def cnn_open_ended(boost: Boost) -> float:
+    blocks = conv_block(1, 8), conv_block(8, 16, 2), conv_block(16, 16, 2)
+    model, data = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(144, 10)), digits("train", 12)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    boost(model, optimizer, None)
+    for _ in range(700):
+        x, y = sample(32, *data)
+        update(optimizer, F.cross_entropy(model(x), y))
+    return accuracy(model, *digits("test", 12))
 
 
 @kind("CNN without norms, early stopping", "accuracy, %", "max")
@@ -94,12 +120,12 @@ def _pretrained_resnet() -> ResNet:
 
 
 @kind("Fine-tuning a ResNet", "accuracy, %", "max")
-def resnet_fine_tuning(boost: Boost) -> float:
+def resnet_fine_tuning(boost: Boost, steps: int = 120) -> float:
     model, data = copy.deepcopy(_pretrained_resnet()), digits("train", 16, 0.3)
     model.fc = nn.Linear(model.fc.in_features, 10)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
-    boost(model, optimizer, 120)
-    for _ in range(120):
+    boost(model, optimizer, steps)
+    for _ in range(steps):
         x, y = sample(32, *data)
         update(optimizer, F.cross_entropy(model(x), y))
     return accuracy(model, *digits("test", 16, 0.3))
@@ -118,7 +144,7 @@ class UNet(nn.Module):
 
 
 @kind("Segmentation with a U-Net", "mean IoU, %", "max")
-def segmentation(boost: Boost) -> float:
+def segmentation(boost: Boost, steps: int = 200) -> float:
     def scenes(split: str) -> tuple[Tensor, Tensor]:
         """Each pixel is background, or ink of an even or an odd digit."""
         (clean, labels), (noisy, _) = digits(split, 16), digits(split, 16, 0.2)
@@ -126,8 +152,8 @@ def segmentation(boost: Boost) -> float:
 
     model, data = UNet(1, 3), scenes("train")
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    boost(model, optimizer, 200)
-    for _ in range(200):
+    boost(model, optimizer, steps)
+    for _ in range(steps):
         x, y = sample(16, *data)
         update(optimizer, F.cross_entropy(model(x), y))
     x, y = scenes("test")
@@ -175,7 +201,7 @@ def detection(boost: Boost) -> float:
 
 
 @kind("Contrastive learning, after SimCLR", "nearest-neighbour accuracy, %", "max")
-def contrastive(boost: Boost) -> float:
+def contrastive(boost: Boost, steps: int = 200) -> float:
     def view(x: Tensor) -> Tensor:
         warp = torch.eye(2, 3) + 0.15 * torch.randn(len(x), 2, 3)
         grid = F.affine_grid(warp, x.shape, align_corners=False)
@@ -185,9 +211,9 @@ def contrastive(boost: Boost) -> float:
     encoder = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model, (images, labels) = nn.Sequential(encoder, mlp(32, 32, 16)), digits("train", 16)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
-    boost(model, optimizer, 200)
-    for _ in range(200):
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    boost(model, optimizer, steps)
+    for _ in range(steps):
         (x,) = sample(48, images)
         z = F.normalize(model(torch.cat([view(x), view(x)])))
         similarities = (z @ z.T / 0.2).fill_diagonal_(-1e4)

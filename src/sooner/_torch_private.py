@@ -84,7 +84,7 @@ def running_loss(thread: int) -> torch.Tensor | None:
         frame = frame.f_back
     roots = () if frame is None else frame.f_locals[_BACKWARD_CALLS[frame.f_code]]
     loss = roots[0] if isinstance(roots, tuple | list) and len(roots) == 1 else roots
-    return loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+    return loss if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
 
 
 def pytree_children(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:

@@ -25,11 +25,3 @@ def overridden(methods: Collection[Method]) -> dict[str, str]:
         for method in methods
         for other in names.intersection(method.gives_way_to)
     }
-
-
-def share_of_usual_steps(applied: Collection[str]) -> float:
-    """About how long a run with these methods must be to match a plain one."""
-    if "muon" not in applied:
-        return 0.9 ** len({"norm_tuning", "short_momentum"}.intersection(applied))
-    # Cheaper steps also teach less.
-    return 0.65 if "resizing" in applied or "progressive_freezing" in applied else 0.45

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sooner.autotune.method import Autotuned
 from sooner.errors import ConfigError
-from sooner.levels import share_of_usual_steps
 from sooner.methods import Averaging
+from sooner.methods.fewer_steps.advice import advice_on_steps
 from sooner.runtime.core import Runtime
 from sooner.runtime.method import STATUS
 
@@ -122,12 +122,11 @@ class Run:
         runtime, advice = self._runtime, []
         if self._level == "fast" and runtime.attachment.pretrained is not None:
             is_pretrained, reason = runtime.attachment.pretrained
-            share = share_of_usual_steps([m.name for m in runtime.methods if m.applied])
-            advice += [
-                f"The weights count as {'pretrained' if is_pretrained else 'fresh'}: {reason}.",
-                f"For your usual quality, try {share:.0%} of your usual steps, with the schedule "
-                "fitted to them.",
-            ]
+            advice.append(
+                f"The weights count as {'pretrained' if is_pretrained else 'fresh'}: {reason}."
+            )
+        if self._level == "fast":
+            advice += advice_on_steps(runtime.methods)
         if runtime.reducer.obstacle:
             advice.append(
                 f"DDP sends all gradients on every pass, since {runtime.reducer.obstacle}."

@@ -18,7 +18,7 @@ from sooner.demo import training
 from sooner.demo.data import Dataset, load
 from sooner.demo.resnet import ResNet
 from sooner.errors import TaskError, printable
-from sooner.levels import share_of_usual_steps
+from sooner.methods.fewer_steps.advice import share_of_usual_steps
 
 _BATCH_SIZE, _RATE = 128, 0.2
 _MOST_IMAGES = 10_000
@@ -63,7 +63,7 @@ def run_demo(data_path: Path | None, steps: int, plot_path: Path, level: str = "
 def _race(data: Dataset, steps: int, level: str) -> Comparison:
     source = TaskSource.from_function(functools.partial(_task, data))
     comparison = open_comparison(source, steps, "max", None)
-    share = share_of_usual_steps(["muon", "resizing"] if level == "fast" else [])
+    share = share_of_usual_steps(["muon", "progressive_freezing"] if level == "fast" else [])
     with Processes(source) as processes, terminal.progress(lambda: None) as announce:
         ledger = Ledger(comparison, processes, None, None, None)
         ledger.announce = announce

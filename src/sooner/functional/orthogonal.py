@@ -43,7 +43,7 @@ def orthogonalize_together(stacks: Sequence[Tensor], spare_flops: float) -> list
         count, rows, columns = _padded_shape([wide[index] for index in members])
         return count * orthogonalization_flops(rows, columns)
 
-    for index in sorted(range(len(wide)), key=lambda i: (wide[i].element_size(), wide[i].shape[1:])):
+    for index in sorted(range(len(wide)), key=lambda i: (wide[i].itemsize, wide[i].shape[1:])):
         last = buckets[-1] if buckets else []
         fits = bool(last) and wide[last[0]].dtype == wide[index].dtype
         if fits and flops([*last, index]) - flops(last) - flops([index]) <= spare_flops:

@@ -20,6 +20,12 @@ def shrink_images(images: Tensor, size: tuple[int, int]) -> Tensor:
     return shrunk.to(images.dtype)
 
 
+def kept_variance(images: Tensor, smaller: Tensor) -> float:
+    """The share of the variance within the images that is left in their smaller copies."""
+    before, after = (x.detach().float().var((2, 3), correction=0).sum() for x in (images, smaller))
+    return float(after / before) if before else 1.0
+
+
 def shrink_positions(table: Tensor, grid: tuple[int, int], smaller: tuple[int, int]) -> Tensor:
     """A ViT's (…, tokens, width) table for fewer patches. Leading class tokens stay as they are."""
     extra = table.shape[-2] - grid[0] * grid[1]

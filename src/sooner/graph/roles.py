@@ -64,12 +64,6 @@ def weights_in(trace: Trace) -> dict[nn.Parameter, Weight]:
     return weights
 
 
-def is_convolutional(weights: dict[nn.Parameter, Weight]) -> bool:
-    """Whether convolutions are most of the arithmetic."""
-    convolutional = sum(weight.flops for p, weight in weights.items() if p.dim() > 2)
-    return 2 * convolutional > sum(weight.flops for weight in weights.values())
-
-
 def norm_layers(trace: Trace) -> list[list[nn.Parameter]]:
     """The parameters of each norm layer: its scale, then its shift if it has one."""
     norms = [op for op in trace.ops if op.name in _CHANNEL_NORMS | _TOKEN_NORMS]

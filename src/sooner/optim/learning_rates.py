@@ -29,14 +29,20 @@ class PeakLearningRate:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._built_with = max(map(learning_rate_of, optimizer.param_groups))
+        self._built_with_each = [learning_rate_of(group) for group in optimizer.param_groups]
+        self._built_with = max(self._built_with_each)
         self._highest, self._climbing = 0.0, True
         # The updates seen, and how many it took to reach the highest rate.
         self._seen = self._climb = 0
 
-    def follow(self) -> float:
-        """Take note of the present rates, and return the peak."""
+    def follow(self, indices: Sequence[int] | None = None) -> float:
+        """Take note of the present rates, of all groups or of these, and return the peak."""
         groups = self._optimizer.param_groups
+        if indices is not None:
+            groups = [groups[index] for index in indices]
+            if not self._seen:
+                built = self._built_with_each
+                self._built_with = max((built[i] for i in indices if i < len(built)), default=0.0)
         rate = max(map(learning_rate_of, groups))
         self._seen += 1
         if rate > self._highest or not self._highest:

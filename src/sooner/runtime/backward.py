@@ -36,7 +36,7 @@ class BackwardPasses:
         self._lineup, self._stopwatch, self._is_sharded = lineup, stopwatch, is_sharded
         # The passes that the running backward pass has reached.
         self._reached: dict[_Pass, None] = {}
-        self._loss: Tensor | None = None
+        self._root: Tensor | None = None
         self._creates_graph = False
         self._waiting: list[weakref.ref[_Pass]] = []
         # Since the last update: the passes that were backpropagated, and the last one's loss.
@@ -70,7 +70,7 @@ class BackwardPasses:
 
     def _reach(self, watched: _Pass, index: int, slot: int, gradients: Sequence[Any]) -> None:
         if not self._reached:
-            self._loss = running_loss(watched.thread)
+            self._root = running_loss(watched.thread)
             self._creates_graph = torch.is_grad_enabled()
             self._lineup.frozen.clear_flags()
             after_backward(self._end)
@@ -80,6 +80,8 @@ class BackwardPasses:
 
     def _end(self) -> None:
         reached, self._reached = self._reached, {}
+        root, self._root = self._root, None
+        loss, node = (None, None) if root is None else (root.detach(), root.grad_fn)
         self._waiting = [ref for ref in self._waiting if ref() not in reached]
         if not self._is_sharded:  # FSDP2 reads the flags until the update
             self._lineup.frozen.after_backward()
@@ -90,12 +92,13 @@ class BackwardPasses:
                     seen.entry,
                     seen.inputs,
                     seen.batch,
-                    self._loss,
+                    loss,
                     seen.gradients,
                     self._creates_graph,
+                    node,
                 )
                 seen.inputs, seen.gradients = None, {}
                 self.batches.append(seen.batch)
-                self.loss = self._loss
+                self.loss = loss
                 for method in self._lineup.watchers:
                     method.after_backward(event)

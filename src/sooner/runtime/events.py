@@ -73,6 +73,8 @@ class Backward:
     output_gradients: Mapping[int, Tensor]
     # Whether the loop asked for `create_graph=True`, to take a second derivative.
     creates_graph: bool = False
+    # The loss's `grad_fn`, which shows how it was computed. Keeping it keeps the graph alive.
+    loss_node: Any = None
 
 
 @dataclass

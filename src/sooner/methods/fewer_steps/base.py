@@ -1,20 +1,27 @@
 """The base of methods that change the result, and that level "fast" chooses by rules."""
 
+import math
 from typing import Any, ClassVar
 
 from torch.optim import Optimizer
 
 from sooner.errors import ConfigError
+from sooner.graph.architectures import Architecture
 from sooner.graph.trace import Trace
+from sooner.methods.fewer_steps.own_schedule import OwnSchedule
+from sooner.methods.fewer_steps.survey import Survey
 from sooner.optim.learning_rates import PeakLearningRate
 from sooner.optim.optimizers import innermost
 from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Backward, Update
 from sooner.runtime.method import AUTO, Method
-from sooner.settings import (
-    Auto,
-)
+from sooner.settings import Auto
 
 UNPROVEN_WHEN_PRETRAINED = "the weights are pretrained, and it has shown no gain in fine-tuning"
+_WAITING = "waits for the first update"
+# Cheaper steps teach less. A shorter run has no time to make up for that, and in a longer one
+# Muon's lead, which pays for them, has shrunk.
+UPDATES_FOR_CHEAPER_STEPS = (250, 5000)
 
 
 class RuleBased(Method):
@@ -35,13 +42,93 @@ class RuleBased(Method):
             )
         self.use = use
 
+    def set_up(self) -> None:
+        self._survey, self._own_schedule = Survey(self.context), OwnSchedule()
+        # The automatic choice, once it is made: "" to act, or else the reason against it.
+        self._verdict: str | None = None
+        self._planned_detail = ""
+
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         """Get ready and call `report_applied`, or return the reason for standing aside."""
         raise NotImplementedError
 
+    def objection_to_loop(self, update: Update) -> str | None:
+        """For the automatic choice. All ranks ask at the same update."""
+        return self._survey.objection_to_loop(update)
+
+    def can_judge_loop(self) -> bool:
+        return True
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.is_automatic and self.watches_forward and self._verdict is None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """What the automatic choice took the model for."""
+        return self._survey.architecture if self._survey.has_seen_model else None
+
     def prepare(self, dry_run: DryRun) -> None:
-        reason = dry_run.failure if dry_run.trace is None else self.plan(dry_run, dry_run.trace)
+        reason: str | None = dry_run.failure
+        if (trace := dry_run.trace) is not None:
+            reason = self._verdict
+            if self.is_automatic:
+                reason = reason or self._survey.objection_to_model(trace, dry_run.batch)
+            reason = reason or self.plan(dry_run, trace)
         if reason := self.context.any_reason(reason):
+            self.stand_aside(reason)
+        elif self.is_undecided:
+            self._planned_detail, self.applied, self.detail = self.detail, None, _WAITING
+
+    def after_backward(self, backward: Backward) -> None:
+        if self.is_undecided:
+            self._survey.note(backward)
+
+    def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        """The automatic choice is made here, when the loss and the whole batch are known."""
+        if not self.is_automatic or self._verdict:
+            return
+        self._own_schedule.watch(optimizer)
+        if not (self.is_undecided and self._survey.has_seen_model):
+            return
+        if self.applied is False:
+            self._verdict = self.detail
+        elif self.can_judge_loop():
+            self._verdict = self.objection_to_loop(update) or ""
+            self.applied, self.detail = not self._verdict, self._verdict or self._planned_detail
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.is_automatic:
+            return {}
+        return {"verdict": self._verdict, "own_schedule": self._own_schedule.state_dict()}
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        is_verdict = isinstance(state.get("verdict"), str | None)
+        if not (is_verdict and isinstance(state.get("own_schedule", {}), dict)):
+            raise KeyError(self.name)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A checkpoint without a verdict is judged at its next update."""
+        self._verdict = state.get("verdict") if self.is_automatic else None
+        self._own_schedule.load_state_dict(state.get("own_schedule", {}))
+
+    def objection_to_length(self, least: float = 0, most: float = math.inf) -> str | None:
+        """For a method that follows the budget. It raises if that method was asked for."""
+        budget = self.context.budget
+        if not self.is_automatic:
+            budget.require(self.name)
+        elif budget.is_open_ended:
+            return "without total_steps the run's end is unknown"
+        elif budget.total_steps is not None and budget.total_steps < least:
+            return f"it has shown no gain in runs of under {least:,} updates"
+        elif budget.total_seconds is None and (budget.total_steps or 0) > most:
+            return f"it has not been measured in runs of over {most:,} updates"
+        return None
+
+    def stay_out(self, reason: str | None) -> None:
+        """At set-up: given a reason, it takes no part in this run."""
+        if reason:
+            self.watches_forward = False
             self.stand_aside(reason)
 
 
@@ -58,12 +145,15 @@ class InsideOptimizer(RuleBased):
             self.stand_aside(f"it works inside {names}, not {type(self._optimizer).__name__}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"peak": self._peak.state_dict()} if self.watches_forward else {}
+        peak = {"peak": self._peak.state_dict()} if self.watches_forward else {}
+        return super().state_dict() | peak
 
     def check_state(self, state: dict[str, Any]) -> None:
+        super().check_state(state)
         if self.watches_forward:
             PeakLearningRate(self._optimizer).load_state_dict(state["peak"])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         if self.watches_forward:
             self._peak.load_state_dict(state["peak"])

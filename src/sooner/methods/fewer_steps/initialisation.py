@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from sooner.graph.blocks import branch_scales
 from sooner.graph.freshness import sign_of_training
@@ -11,7 +12,7 @@ from sooner.graph.roles import normalized_embeddings
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
 from sooner.runtime.dry_run import DryRun
-from sooner.runtime.events import Call
+from sooner.runtime.events import Call, Update
 from sooner.runtime.method import Stage
 
 _BRANCH_SCALE, _EMBEDDING_SCALE = 0.2, 0.1
@@ -21,6 +22,7 @@ class Initialisation(RuleBased):
     """Shrinks the last norm scale of each residual branch, and unit-variance embeddings.
 
     It acts at the first training pass, so that it sees weights that were loaded after `boost`.
+    The automatic choice waits for that update's loss, and acts just before the weights move.
     """
 
     name = "initialisation"
@@ -28,17 +30,28 @@ class Initialisation(RuleBased):
     fails_when_sharded = "it changes weights while FSDP holds gathered copies of them"
 
     def set_up(self) -> None:
+        super().set_up()
         self._outcome: tuple[bool, str] | None = None
+        self._has_plan = False
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._scales, self._embeddings = branch_scales(trace), normalized_embeddings(trace)
         # Asked before any weight changes, so that the verdict is on the user's own.
         self._is_pretrained = self.context.is_pretrained
+        self._has_plan = True
         return None
 
     def before_forward(self, call: Call) -> None:
-        if self.applied is not None:
-            return
+        # A pass that is about to fail, or to create lazy weights, comes without a plan.
+        if self._has_plan and self.applied is None and not self.is_automatic:
+            self._act()
+
+    def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        super().before_update(update, optimizer)
+        if self.applied and self._outcome is None:
+            self._act()
+
+    def _act(self) -> None:
         if reason := self._obstacle() or self._shrink():
             self.stand_aside(reason)
         self._outcome = (bool(self.applied), self.detail)
@@ -67,14 +80,18 @@ class Initialisation(RuleBased):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"outcome": self._outcome}
+        return super().state_dict() | {"outcome": self._outcome}
 
     def check_state(self, state: dict[str, Any]) -> None:
+        super().check_state(state)
         if state["outcome"] is not None and len(state["outcome"]) != 2:
             raise KeyError(self.name)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._outcome = state["outcome"]
+        if self._outcome is not None and self.is_undecided:  # as earlier releases saved it
+            self._verdict = "" if self._outcome[0] else self._outcome[1]
         self.applied, self.detail = self._outcome or (None, RuleBased.detail)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import is_convolutional, norm_layers, weights_in
+from sooner.graph.roles import norm_layers, weights_in
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import InsideOptimizer
 from sooner.optim.learning_rates import scale_step
@@ -23,6 +23,8 @@ from sooner.shards import whole
 
 # At the schedule's peak, a step moves a norm by at most this share of the usual scale.
 _LARGEST_STEP = 0.03
+# Where the learning rate may never fall, steps as large as that would end the run in their noise.
+_LARGEST_LASTING_STEP = 0.005
 # The early convolutions train on one update in this many.
 _PERIOD = 4
 
@@ -54,6 +56,7 @@ class NormTuning(InsideOptimizer):
             )
 
     def set_up(self) -> None:
+        super().set_up()
         self._resting: list[nn.Parameter] = []
         self._usual_scale: float | None = None
         self.enter_optimizer((Adam,), "Adam and AdamW")
@@ -66,7 +69,7 @@ class NormTuning(InsideOptimizer):
         if not layers:
             return "the model trains no norm layer"
         weights = weights_in(trace)
-        if self.is_automatic and not is_convolutional(weights):
+        if self.is_automatic and not self._survey.architecture.is_convolutional:
             return "it has shown a gain in convolutional networks only"
         self._norms = [p for layer in layers for p in layer if p in trained]
         if self._usual_scale is None:
@@ -89,8 +92,11 @@ class NormTuning(InsideOptimizer):
         return self._resting if self.applied and self.context.updates % _PERIOD else ()
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        super().before_update(update, optimizer)
         if self.applied and self._usual_scale is not None:
-            limit = _LARGEST_STEP * self._usual_scale / self._peak.follow()
+            may_stay_high = self.is_automatic and not self._own_schedule.is_planned
+            largest = _LARGEST_LASTING_STEP if may_stay_high else _LARGEST_STEP
+            limit = largest * self._usual_scale / self._peak.follow()
             scale_step(update.scope, self._norms, max(1.0, min(self.factor, limit)))
 
     def state_dict(self) -> dict[str, Any]:

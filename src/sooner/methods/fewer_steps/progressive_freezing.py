@@ -10,9 +10,13 @@ from torch.optim import Optimizer
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import Weight, is_convolutional, weights_in
+from sooner.graph.roles import Weight, weights_in
 from sooner.graph.trace import Trace
-from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, RuleBased
+from sooner.methods.fewer_steps.base import (
+    UNPROVEN_WHEN_PRETRAINED,
+    UPDATES_FOR_CHEAPER_STEPS,
+    RuleBased,
+)
 from sooner.optim.learning_rates import scale_step
 from sooner.optim.optimizers import runs_line_search
 from sooner.runtime.dry_run import DryRun
@@ -60,7 +64,8 @@ class ProgressiveFreezing(RuleBased):
             )
 
     def set_up(self) -> None:
-        self.context.budget.require(self.name)
+        super().set_up()
+        self.stay_out(self.objection_to_length(*UPDATES_FOR_CHEAPER_STEPS))
         self._installed = self.context.until_removal()
         self._sections: list[_Section] = []
 
@@ -72,8 +77,9 @@ class ProgressiveFreezing(RuleBased):
         if self.is_automatic:
             if self.context.is_pretrained:
                 return UNPROVEN_WHEN_PRETRAINED
-            if not is_convolutional(weights):
-                return "it has shown a gain in convolutional networks only"
+            model = self._survey.architecture
+            if not (model.is_convolutional and model.has_norms) or model.is_dense:
+                return "it has shown a gain only in convolutional classifiers with norm layers"
         self._sections = self._cut(trace, weights)
         if not self._sections:
             return "the model has no prefix of layers that can stop before its head"
@@ -141,6 +147,7 @@ class ProgressiveFreezing(RuleBased):
         return bool((1 - (norm.momentum or 0)) ** (_ANNEALING * passes) < _MOST_STALE)
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        super().before_update(update, optimizer)
         for section in self._sections if self.applied else ():
             remaining = section.stops_at - self.context.budget.progress
             if 0 < remaining < _ANNEALING:

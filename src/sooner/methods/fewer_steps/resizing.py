@@ -1,59 +1,47 @@
 """Progressive resizing: most of a run trains on smaller, cheaper images."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.optim import Optimizer
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number, summarize
-from sooner.functional.resizing import shrink_images, shrink_positions
+from sooner.functional.resizing import kept_variance, shrink_images
 from sooner.graph.images import ImageEntry, find_image_entry
 from sooner.graph.pytree import map_tensors, tensors_in
+from sooner.graph.sandbox import Inputs
 from sooner.graph.trace import Trace
-from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, RuleBased
-from sooner.runtime.dry_run import DryRun
-from sooner.runtime.events import Call
-from sooner.runtime.method import Stage
-from sooner.settings import (
-    Part,
-    PositiveShare,
+from sooner.methods.fewer_steps.base import (
+    UNPROVEN_WHEN_PRETRAINED,
+    UPDATES_FOR_CHEAPER_STEPS,
+    RuleBased,
 )
+from sooner.methods.fewer_steps.fitted_positions import FittedPositions, Size
+from sooner.methods.fewer_steps.loss_trend import LossTrend
+from sooner.runtime.dry_run import DryRun
+from sooner.runtime.events import Call, Update
+from sooner.runtime.method import Stage
+from sooner.settings import Part, PositiveShare
 
-Size = tuple[int, int]
-
-_ADDITIONS = (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__, torch.add)
 _NOT_AN_INPUT = "its images could not be found among its inputs"
+_EVALUATES = (
+    "the loop evaluates in mid-run, and might act on the low scores that resizing gives; if it "
+    'only logs them, pass config={"resizing": {}}'
+)
+_IS_EASY = "the model has learnt most of what small images can teach, so it went on at full size"
+# Below this share of the first loss, Muon's lead is too small to pay for what resizing costs.
+_EASY_LOSS = 0.35
 _LEAST_PIXELS = 12
+# Photographs and clean digits keep over 90% at half their size.
+_LEAST_KEPT_VARIANCE = 0.8
+# Reading the loss waits for the device, and asking the other ranks waits for them.
+_CHECKS, _LEAST_PERIOD = 25, 16
 # The share of the small-image time that the smallest size takes.
 _FIRST_STAGE = 2 / 3
 _CATCH_UP_UPDATES = 10
-
-
-class _FittedPositions(TorchFunctionMode):
-    """Shrinks a position table at the moment it is added to fewer patches than it has."""
-
-    def __init__(self, grid: Size, smaller: Size) -> None:
-        super().__init__()
-        self._grid, self._smaller = grid, smaller
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func in _ADDITIONS and len(args) == 2:
-            args = (self._fitted(args[0], args[1]), self._fitted(args[1], args[0]))
-        return func(*args, **(kwargs or {}))
-
-    def _fitted(self, table: Any, tokens: Any) -> Any:
-        if not all(isinstance(value, Tensor) and value.dim() >= 2 for value in (table, tokens)):
-            return table
-        surplus = math.prod(self._grid) - math.prod(self._smaller)
-        if surplus and table.shape[-2] - tokens.shape[-2] == surplus:
-            return shrink_positions(table, self._grid, self._smaller)
-        return table
 
 
 class Resizing(RuleBased):
@@ -78,25 +66,30 @@ class Resizing(RuleBased):
             )
 
     def set_up(self) -> None:
-        self.context.budget.require(self.name)
+        super().set_up()
+        self.stay_out(self.objection_to_length(*UPDATES_FOR_CHEAPER_STEPS))
+        self._stopped: str | None = None
+        self._has_evaluated, self._losses = False, LossTrend()
         self._installed = self.context.until_removal()
         self._scales: tuple[float, ...] = ()
         # The present pass's scale, and the size that it gave.
         self._scale, self._size = 1.0, (0, 0)
+        # In the dry runs of the automatic choice: the share of variance that the images keep.
+        self._kept: float | None = None
         # Updates at full size since the last one on small images, while statistics catch up.
         self._since_small: int | None = None
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._installed.close()
-        entry = find_image_entry(trace)
+        entry = self._stopped or find_image_entry(trace)
         if isinstance(entry, str):
             return entry
         if self.is_automatic and self.context.is_pretrained:
             return UNPROVEN_WHEN_PRETRAINED
         self._entry: ImageEntry = entry
         # The coarsest feature map keeps 2×2 cells, or its kernels' outer taps would stop learning.
-        least = max(_LEAST_PIXELS * self.is_automatic, 2 * entry.total_stride) / min(entry.size)
-        smallest = max(self.smallest, least)
+        self._least_side = max(_LEAST_PIXELS * self.is_automatic, 2 * entry.total_stride)
+        smallest = max(self.smallest, self._least_side / min(entry.size))
         if smallest > 0.9:
             return f"its {_pixels(entry.size)} images are as small as this model can use"
         self._scales = (smallest, (1 + smallest) / 2)
@@ -131,15 +124,63 @@ class Resizing(RuleBased):
         try:
             for scale in self._scales:
                 self._scale, self._size = scale, (0, 0)
+                self._kept = 1.0 if self.is_undecided else None
                 if _output_shapes(dry_run, [self]) != full:
                     return "the shape of the model's output depends on the size of its images"
                 if self._size == (0, 0):
                     return _NOT_AN_INPUT
+                if self._kept is not None and self._kept < _LEAST_KEPT_VARIANCE:
+                    return f"its images would lose {1 - self._kept:.0%} of their variance"
         except Exception as error:
             return f"the model does not run on smaller images ({summarize(error)})"
         finally:
-            self._scale = 1.0
+            self._scale, self._kept = 1.0, None
         return None
+
+    def can_judge_loop(self) -> bool:
+        """A schedule that is set by hand shows at the second update."""
+        return self._will_reach_its_end() or self.context.updates > 0
+
+    def objection_to_loop(self, update: Update) -> str | None:
+        if (reason := super().objection_to_loop(update)) or self._will_reach_its_end():
+            return reason
+        return "the loop has no schedule of its own, so it may stop while images are small"
+
+    def _will_reach_its_end(self) -> bool:
+        return self._own_schedule.is_planned or self.context.budget.total_seconds is not None
+
+    def before_evaluation(self, inputs: Inputs) -> None:
+        if self.is_automatic and self.applied and self._is_early():
+            self._has_evaluated = True
+            if not self.context.in_lockstep:
+                self.step_back(_EVALUATES)
+
+    def may_have_caused(self, error: Exception) -> bool:
+        return self._scale < 1
+
+    def step_back(self, reason: str) -> None:
+        """Leaves `failure` unset: one rank may stop alone, and must still plan with the rest."""
+        self._stopped = reason
+        self.stand_aside(reason)
+
+    def begin_update(self, dry_run: DryRun) -> None:
+        budget = self.context.budget
+        period = max(_LEAST_PERIOD, (budget.total_steps or 0) // _CHECKS)
+        if self._verdict != "" or not self._is_early() or budget.updates % period:
+            return
+        own = _EVALUATES if self._has_evaluated else self._stopped
+        if budget.progress < _FIRST_STAGE * self.until and self._losses.has_fallen_to(_EASY_LOSS):
+            own = own or _IS_EASY
+        if reason := self.context.any_reason(own):
+            self.step_back(reason)
+
+    def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        super().before_update(update, optimizer)
+        if self.is_automatic and self.applied is not False and self._is_early():
+            self._losses.note(update.loss)
+
+    def _is_early(self) -> bool:
+        return self.context.budget.progress < self.until
 
     def before_forward(self, call: Call) -> None:
         if not call.is_dry_run:
@@ -166,10 +207,13 @@ class Resizing(RuleBased):
             self._since_small = count if count < _CATCH_UP_UPDATES else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"since_small": self._since_small}
+        own = {"since_small": self._since_small, "stopped": self._stopped}
+        return super().state_dict() | own | {"losses": self._losses.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._since_small = state.get("since_small")
+        super().load_state_dict(state)
+        self._since_small, self._stopped = state.get("since_small"), state.get("stopped")
+        self._losses.load_state_dict(state.get("losses", {}))
 
     def _scale_at(self, progress: float) -> float:
         if progress >= self.until:
@@ -177,7 +221,9 @@ class Resizing(RuleBased):
         return self._scales[progress >= _FIRST_STAGE * self.until]
 
     def _size_at(self, size: Sequence[int], scale: float) -> Size:
-        step = self._entry.size_step
+        step, scale = self._entry.size_step, max(scale, self._least_side / max(1, min(size)))
+        if scale >= 1:
+            return size[0], size[1]
         height, width = (min(side, max(1, round(side * scale / step)) * step) for side in size)
         return height, width
 
@@ -186,7 +232,12 @@ class Resizing(RuleBased):
         if self._scale == 1 or not is_image or not tensor.is_floating_point():
             return tensor
         self._size = self._size_at(tensor.shape[2:], self._scale)
-        return shrink_images(tensor, self._size)
+        if self._size == tensor.shape[2:]:
+            return tensor
+        smaller = shrink_images(tensor, self._size)
+        if self._kept is not None:
+            self._kept = min(self._kept, kept_variance(tensor, smaller))
+        return smaller
 
     def _with_smaller_images(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return forward(*map_tensors(self._smaller, args), **kwargs)
@@ -196,7 +247,7 @@ class Resizing(RuleBased):
             return forward(*args, **kwargs)
         entry = self._entry
         smaller = entry.grid_at(self._size_at(entry.size, self._scale))
-        with _FittedPositions(entry.grid_at(entry.size), smaller):
+        with FittedPositions(entry.grid_at(entry.size), smaller):
             return forward(*args, **kwargs)
 
     def unfinished(self) -> str | None:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
 from sooner.errors import ConfigError, real_number
+from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
-from sooner.optim.learning_rates import learning_rate_of
-from sooner.optim.optimizers import override, runs_line_search
+from sooner.methods.fewer_steps.own_schedule import has_scheduler
+from sooner.optim.optimizers import innermost, override, runs_line_search
+from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage
 from sooner.settings import (
@@ -17,18 +19,20 @@ from sooner.settings import (
 
 # Rates stay above this share, so that a loop that runs past its budget still learns.
 _FLOOR = 0.02
+# Muon's large steps need a long decay. Without them, one would only slow the run down.
+_DECAY_WHEN_PRETRAINED = 0.2
+_HAS_OWN = "the loop has a schedule of its own"
 
 
 class Schedule(RuleBased):
     """Warms up over the share `warm_up` of the run, holds, and decays linearly over `decay`.
 
     It scales the rates for the length of each `step()`; the optimizer's groups keep yours.
-    With `use="auto"` it gives way to any schedule of the loop's own.
+    With `use="auto"` it has a shape of its own, and the loop's first change of a rate ends it.
     """
 
     name = "schedule"
     stage = Stage.SCHEDULE
-    watches_forward = False
     follows_budget = True
 
     def __init__(
@@ -44,60 +48,47 @@ class Schedule(RuleBased):
             )
 
     def set_up(self) -> None:
-        self.context.budget.require(self.name)
-        self._first_rates: list[float] | None = None
-        self._gave_way = False
-        groups = self.context.optimizer.param_groups
-        if runs_line_search(self.context.optimizer) or any(g.get("lr") is None for g in groups):
-            return self.stand_aside("the optimizer finds its own rate")
-        self.report_applied(
-            f"warm-up over {self.warm_up:.0%} of the run, linear decay over the last "
-            f"{self.decay:.0%}"
-        )
-        self._watch_for_own_schedule()
+        super().set_up()
+        self.watches_forward, self._shape = self.is_automatic, (self.warm_up, self.decay)
+        optimizer, reason = self.context.optimizer, self.objection_to_length()
+        if runs_line_search(optimizer) or any(g.get("lr") is None for g in optimizer.param_groups):
+            reason = "the optimizer finds its own rate"
+        self.stay_out(reason)
+        if not (reason or self.is_automatic):
+            self._report_shape()
+
+    def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
+        if self._own_schedule.has_shown or has_scheduler(self.context.optimizer):
+            return _HAS_OWN
+        model, decay = self._survey.architecture, self.decay
+        if self.context.is_pretrained:
+            is_adam = isinstance(innermost(self.context.optimizer), Adam)
+            if not (model.is_convolutional and model.has_norms and is_adam):
+                return "in fine-tuning it has shown a gain only beside norm tuning"
+            decay = _DECAY_WHEN_PRETRAINED
+        self._shape = self.arguments.get("warm_up", 0.0), self.arguments.get("decay", decay)
+        self._report_shape()
+        return None
+
+    def _report_shape(self) -> None:
+        warm_up, decay = self._shape
+        start = f"warm-up over {warm_up:.0%} of the run" if warm_up else "no warm-up"
+        self.report_applied(f"{start}, linear decay over the last {decay:.0%}")
 
     def factor(self, progress: float) -> float:
-        rising = _FLOOR + progress / self.warm_up if self.warm_up else 1.0
-        return max(_FLOOR, min(1.0, rising, (1 - progress) / self.decay))
+        warm_up, decay = self._shape
+        rising = _FLOOR + progress / warm_up if warm_up else 1.0
+        return float(max(_FLOOR, min(1.0, rising, (1 - progress) / decay)))
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
-        if not self.applied:
-            return
-        rates = [learning_rate_of(group) for group in optimizer.param_groups]
-        self._first_rates = self._first_rates or rates
-        self._watch_for_own_schedule()
-        if not self.applied:
-            return
-        factor = self.factor(self.context.budget.progress)
-        for index, (group, rate) in enumerate(zip(optimizer.param_groups, rates, strict=True)):
-            if self.is_automatic and index < len(self._first_rates):
-                # A drop of the loop's own that comes late is not applied on top of this decay.
-                rate = min(rate, factor * self._first_rates[index])
-            else:
-                rate *= factor
-            override(update.scope, group, lr=group["lr"] * 0 + rate)  # a tensor stays a tensor
-
-    def _watch_for_own_schedule(self) -> None:
-        if not self.is_automatic:
-            return
-        groups = self.context.optimizer.param_groups
-        changed = any(
-            learning_rate_of(g) != r for g, r in zip(groups, self._first_rates or (), strict=False)
-        )
-        is_decaying = self.context.budget.progress > 1 - self.decay
-        has_scheduler = any("initial_lr" in group for group in groups)
-        self._gave_way |= has_scheduler or (changed and not is_decaying)
-        if self._gave_way:
-            self.stand_aside("the loop has a schedule of its own")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"first_rates": self._first_rates, "gave_way": self._gave_way}
-
-    def check_state(self, state: dict[str, Any]) -> None:
-        if not {"first_rates", "gave_way"} <= state.keys():
-            raise KeyError(self.name)
+        super().before_update(update, optimizer)
+        if self.applied and self.is_automatic and self._own_schedule.has_shown:
+            self.stand_aside(_HAS_OWN)
+        if self.applied and (factor := self.factor(self.context.budget.progress)) < 1:
+            for group in optimizer.param_groups:
+                override(update.scope, group, lr=group["lr"] * factor)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.set_up()
-        self._first_rates, self._gave_way = state["first_rates"], state["gave_way"]
-        self._watch_for_own_schedule()
+        super().load_state_dict(state)
+        # Earlier releases saved only this.
+        self._own_schedule.has_shown |= bool(state.get("gave_way"))

@@ -21,6 +21,7 @@ class ShortMomentum(RuleBased):
     stage = Stage.SCHEDULE
 
     def set_up(self) -> None:
+        super().set_up()
         optimizer, steps = innermost(self.context.optimizer), self.context.budget.total_steps
         self.watches_forward = False
         if not isinstance(optimizer, Adam):
@@ -40,6 +41,7 @@ class ShortMomentum(RuleBased):
         return None
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
+        super().before_update(update, optimizer)
         for group in optimizer.param_groups if self.applied else ():
             first, second = group["betas"]
             if first > self._beta:

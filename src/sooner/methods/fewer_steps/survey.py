@@ -1,0 +1,80 @@
+"""Whether a model and its loop are of a kind on which level "fast" has shown a gain.
+
+The kinds are those of the convergence suite. To add one, first add a loop of that kind there.
+"""
+
+from typing import Any
+
+from torch.optim import SGD, Adam
+
+from sooner.distributed.collectives import gathered
+from sooner.graph.architectures import Architecture
+from sooner.graph.objectives import Objective, objective_of
+from sooner.graph.trace import Trace
+from sooner.methods.fewer_steps.hidden_weights import NO_HIDDEN_WEIGHT, hidden_weights, step_flops
+from sooner.optim.optimizers import innermost
+from sooner.runtime.context import Context
+from sooner.runtime.events import Backward, Batch, Update
+
+_MOST_EXTRA_FLOPS = 0.5
+_OTHER_MODEL = "it has shown a gain in convolutional networks and transformers only"
+_OTHER_LOSS = "it has shown no gain with this kind of loss"
+
+
+class Survey:
+    """Looks at the model when a pass is planned, and at the loop during one update.
+
+    On fresh weights, all of the gain at equal steps is Muon's. So where Muon cannot act, nor do
+    the methods that trade quality for cheaper steps, or that are fitted to Muon's large steps.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._trace: Trace | None = None
+        self._objectives: set[Objective] = set()
+
+    @property
+    def has_seen_model(self) -> bool:
+        return self._trace is not None
+
+    def objection_to_model(self, trace: Trace, batch: Batch) -> str | None:
+        context = self._context
+        self._trace, self._batch, self.architecture = trace, batch, Architecture.of(trace)
+        self._is_pretrained, self._muon_flops = context.is_pretrained, 0
+        if not (self.architecture.is_convolutional or self.architecture.is_transformer):
+            return _OTHER_MODEL
+        if self._is_pretrained:
+            return None
+        optimizer = innermost(context.optimizer)
+        if not isinstance(optimizer, SGD | Adam):
+            return f"Muon works inside SGD, Adam and AdamW, not {type(optimizer).__name__}"
+        hidden = hidden_weights(trace, context.trained_parameters())
+        self._muon_flops = sum(step_flops(*pair) for pair in hidden.items())
+        return None if hidden else NO_HIDDEN_WEIGHT
+
+    def note(self, backward: Backward) -> None:
+        if self._trace is not None:
+            self._objectives.add(objective_of(backward.loss_node, self._trace))
+
+    def objection_to_loop(self, update: Update) -> str | None:
+        """The same on all ranks, each of which must ask."""
+        passes = sum(batch.size for batch in update.batches) / self._batch.size
+        is_known = bool(self._objectives) and self._objectives <= self._known_objectives()
+        self._objectives.clear()
+        own: Any = (is_known, 3 * passes * self.architecture.flops)
+        everyone = gathered(self._context.collectives if self._context.in_lockstep else None, own)
+        if not all(is_known for is_known, _ in everyone):
+            return _OTHER_LOSS
+        extra = self._muon_flops / max(1, sum(flops for _, flops in everyone))
+        if extra > _MOST_EXTRA_FLOPS:
+            return f"with so small a batch, Muon would add {extra:.0%} to an update's arithmetic"
+        return None
+
+    def _known_objectives(self) -> set[Objective]:
+        model, known = self.architecture, {Objective.CROSS_ENTROPY}
+        # A convolutional network without norms, under a weighted loss, is most likely a policy.
+        if model.has_norms or model.is_transformer:
+            known.add(Objective.WEIGHTED_CROSS_ENTROPY)
+        if model.keeps_image_size and model.has_norms and not self._is_pretrained:
+            known.add(Objective.SQUARED_ERROR)
+        return known

@@ -1,0 +1,209 @@
+"""What level "fast" chooses for each kind of model and loop, and when it hands control back."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import small_resnet
+from support import assert_same, pinned, sgd, weights_of
+from torch import nn
+from torch.optim import lr_scheduler
+
+import sooner
+from benchmarks.convergence.kinds import conv_block, mlp
+from benchmarks.convergence.vision import UNet
+from benchmarks.models import GPT, ViT
+from sooner.methods import Schedule
+
+SMOOTH = F.interpolate(torch.randn(16, 3, 4, 4, generator=torch.manual_seed(0)), 32, mode="bicubic")
+TOKENS = torch.arange(512).view(8, 64) % 256
+CHEAPER = {"resizing", "progressive_freezing"}
+
+
+def classify(scores, **options):
+    scores = scores.flatten(0, 1) if scores.dim() == 3 else scores
+    labels = torch.zeros(scores[:, 0].shape, dtype=torch.long)
+    return F.cross_entropy(scores, labels, **options)
+
+
+def regress(values):
+    return F.mse_loss(values, torch.ones_like(values))
+
+
+def policy_gradient(scores):
+    return -(scores.log_softmax(1)[:, 0] * torch.randn(len(scores))).mean()
+
+
+def discriminate(scores):
+    return F.binary_cross_entropy_with_logits(scores, torch.ones_like(scores))
+
+
+def cnn_without_norms():
+    layers = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 8, 3, 2), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(392, 4))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.lstm, self.head = nn.Embedding(256, 8), nn.LSTM(8, 8), mlp(8, 8, 4)
+
+    def forward(self, x):
+        return self.head(self.lstm(self.table(x))[0])
+
+
+class Loop:
+    def __init__(self, model, *, kind=torch.optim.Adam, scheduled=False, level="fast", **options):
+        self.model, self.optimizer = model, kind(model.parameters(), 1e-3)
+        if scheduled:
+            lr_scheduler.CosineAnnealingLR(self.optimizer, 500)
+        options = {"total_steps": 500, "config": pinned(), **options}
+        self.run = sooner.boost(model, self.optimizer, level, **options)
+
+    def train(self, x=SMOOTH, loss=classify, updates=2, parts=1):
+        for _ in range(updates):
+            for part in x.chunk(parts):
+                (loss(self.model(part)) / parts).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return set(self.run.applied)
+
+    @property
+    def report(self):
+        return " ".join(self.run.report().split())
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "loss", "options", "expected"),
+    [
+        (small_resnet, SMOOTH, classify, {"scheduled": True}, {"initialisation", *CHEAPER}),
+        (
+            small_resnet,
+            SMOOTH,
+            lambda scores: classify(scores, label_smoothing=0.1),
+            {},
+            {"initialisation", "progressive_freezing", "schedule"},
+        ),
+        (small_resnet, SMOOTH, classify, {"total_steps": None}, {"initialisation"}),
+        (
+            small_resnet,
+            SMOOTH,
+            classify,
+            {"scheduled": True, "total_steps": 99},
+            {"initialisation"},
+        ),
+        (lambda: ViT(16, 2, 2), SMOOTH, classify, {"scheduled": True}, {"resizing"}),
+        (lambda: GPT(16, 2, 2), TOKENS, classify, {}, {"initialisation", "schedule"}),
+        (lambda: UNet(3, 2), SMOOTH, classify, {"scheduled": True}, set()),
+        (lambda: UNet(3, 3), SMOOTH, regress, {}, {"schedule"}),
+        (cnn_without_norms, SMOOTH, classify, {}, {"schedule"}),
+    ],
+)
+def test_fresh_weights_get_muon_and_what_suits_the_loop(make, x, loss, options, expected):
+    loop = Loop(make(), **options)
+    assert loop.train(x, loss) == {"muon", *expected}
+    assert "count as fresh" in loop.report
+    assert "pending" not in loop.report
+
+
+def test_pretrained_weights_get_the_methods_for_fine_tuning():
+    options = {"pretrained": True, "total_steps": 100}
+    assert Loop(small_resnet(), **options).train() == {"norm_tuning", "short_momentum", "schedule"}
+    assert Loop(GPT(16, 2, 2), **options).train(TOKENS) == {"short_momentum"}
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "loss", "options", "reason"),
+    [
+        (lambda: mlp(32, 32, 32, 4), SMOOTH.view(-1, 32), classify, {}, "transformers only"),
+        (Recurrent, TOKENS, classify, {}, "transformers only"),
+        (cnn_without_norms, SMOOTH, policy_gradient, {}, "this kind of loss"),
+        (cnn_without_norms, SMOOTH, regress, {}, "this kind of loss"),
+        (small_resnet, SMOOTH, discriminate, {"scheduled": True}, "this kind of loss"),
+        (small_resnet, SMOOTH, lambda y: classify(y) + regress(y), {}, "this kind of loss"),
+        (small_resnet, SMOOTH, classify, {"kind": torch.optim.RMSprop}, "not RMSprop"),
+        (lambda: GPT(16, 2, 2), TOKENS[:1, :4], classify, {}, "so small a batch"),
+        (lambda: GPT(16, 2, 2), TOKENS, classify, {"pretrained": True}, "are pretrained"),
+    ],
+)
+def test_where_nothing_is_known_to_help_it_is_safe_and_says_so(make, x, loss, options, reason):
+    loops = []
+    for level in ("safe", "fast"):
+        torch.manual_seed(0)
+        loops.append(Loop(make(), level=level, **options))
+        assert loops[-1].train(x, loss, updates=3) == set()
+    assert_same(*(weights_of(loop.model) for loop in loops))
+    assert reason in loops[1].report
+    assert 'it is level "safe" here' in loops[1].report
+
+
+def test_the_choice_follows_the_whole_update_and_no_stray_call():
+    tokens, chosen = TOKENS[:, :16], {}
+    for name, parts in (("whole", 1), ("accumulated", 8), ("after a stray call", 1)):
+        loop = Loop(GPT(16, 2, 2))
+        if "stray" in name:
+            loop.model(tokens[:1, :2])
+        chosen[name] = "muon" in loop.train(tokens, parts=parts)
+    chosen["one part alone"] = "muon" in Loop(GPT(16, 2, 2)).train(tokens[:1])
+    assert list(chosen.values()) == [True, True, True, False]
+
+
+def test_a_resumed_run_keeps_its_choices_and_goes_on_exactly():
+    first = Loop(small_resnet(), scheduled=True)
+    chosen = first.train()
+    second = Loop(small_resnet(), scheduled=True)
+    second.model.load_state_dict(first.model.state_dict())
+    second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
+    assert first.train() == second.train() == chosen
+    assert_same(weights_of(second.model), weights_of(first.model))
+
+
+def test_resizing_leaves_fine_detail_and_loops_that_evaluate_alone():
+    noisy = Loop(small_resnet(), scheduled=True)
+    assert "resizing" not in noisy.train(torch.randn(16, 3, 32, 32))
+    assert "of their variance" in noisy.report
+
+    loop = Loop(small_resnet(), scheduled=True)
+    assert "resizing" in loop.train()
+    loop.model.eval()(SMOOTH)
+    loop.model.train()
+    assert "resizing" not in loop.train()
+    assert "evaluates in mid-run" in loop.report
+
+
+def used_shares(change, steps=20):
+    """Of the loop's learning rate, at each update. `change(optimizer, index)` comes before it."""
+    model = nn.Sequential(conv_block(3, 4), conv_block(4, 4), nn.Conv2d(4, 2, 1)).double()
+    optimizer, bias, shares = sgd(model, momentum=0), model[2].bias, []
+    sooner.boost(model, optimizer, "O0", methods=[Schedule(use="auto")], total_steps=steps)
+    for index in range(steps):
+        change(optimizer, index)
+        before, own = bias[0].item(), optimizer.param_groups[0]["lr"]
+        optimizer.zero_grad()
+        classify(model(SMOOTH[:2, :, :8, :8].double())).backward()
+        optimizer.step()
+        shares.append((before - bias[0].item()) / bias.grad[0].item() / own)
+        assert optimizer.param_groups[0]["lr"] == own
+    return shares
+
+
+FITTED = [min(1, (20 - index) / 14) for index in range(20)]
+
+
+def test_the_automatic_schedule_starts_at_the_loops_learning_rate():
+    assert used_shares(lambda optimizer, index: None) == pytest.approx(FITTED)
+
+
+@pytest.mark.parametrize("at", [1, 9, 17])
+@pytest.mark.parametrize("how", ["up", "down", "scheduler"])
+def test_any_change_of_the_learning_rate_hands_control_back_for_good(how, at):
+    def change(optimizer, index):
+        if index == at and how == "scheduler":
+            lr_scheduler.StepLR(optimizer, 100)
+        elif how != "scheduler":  # and back again at the next update
+            optimizer.param_groups[0]["lr"] = (
+                {"up": 0.1, "down": 0.01}[how] if index == at else 0.05
+            )
+
+    assert used_shares(change) == pytest.approx(FITTED[:at] + [1] * (20 - at))
