@@ -1,11 +1,13 @@
 """Accelerate, Lightning and Hugging Face's Trainer, beside the bare loop with the same recipe."""
 
 import functools
+import gc
 import os
 import re
 import runpy
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -225,6 +227,49 @@ def test_the_trainers_own_accumulation_and_clipping_are_not_applied_twice(tmp_pa
     torch.testing.assert_close(
         parameters_in(model), parameters_in(bare({"level": "O0"}, None, False, []))
     )
+
+
+def test_the_models_of_earlier_trials_are_let_go(tmp_path):
+    built = []
+
+    def model_init():
+        built.append(weakref.ref(model := Classifier()))
+        return model
+
+    trainer = transformers.Trainer(
+        args=transformers.TrainingArguments(
+            str(tmp_path), max_steps=1, save_strategy="no", use_cpu=True, disable_tqdm=True
+        ),
+        model_init=model_init,
+        train_dataset=[{"x": x, "labels": y} for x, y in zip(*batch(0), strict=True)],
+        callbacks=[integrations.HuggingFaceCallback(**RECIPES["O1"])],
+    )
+    for _ in range(3):
+        trainer.train()
+    gc.collect()
+    assert [model() is not None for model in built] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(("limit", "steps"), [("max_epochs", [3, 6]), ("max_steps", [1, 2])])
+def test_a_second_fit_gets_the_steps_that_are_left(limit, steps):
+    class Module(lightning.LightningModule, Classifier):
+        def training_step(self, inputs):
+            return self(**inputs)["loss"]
+
+        def forward(self, **inputs):
+            return Classifier.forward(self, **inputs)
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    callback, module, seen = integrations.LightningCallback("O0"), Module(), []
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[callback], **{limit: 1}, **quiet)
+    for _ in range(2):
+        trainer.fit(module, DataLoader(batches()[:3], batch_size=None))
+        seen.append((callback.run.updates, callback.run._runtime.budget.total_steps))
+        setattr(trainer.fit_loop.epoch_loop if limit == "max_steps" else trainer.fit_loop, limit, 3)
+    assert seen == [(count, count) for count in steps]
 
 
 @pytest.mark.parametrize("boosts_first", [False, True])
