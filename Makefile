@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test docs chaos convergence zoo benchmark
+.PHONY: demo test docs chaos convergence zoo benchmark gpu gpu-pack older
 
 demo: .venv/demo.ready
 	$(BIN)/sooner demo $(ARGS)
@@ -28,6 +28,40 @@ zoo: .venv/dev.ready
 
 benchmark: .venv/rivals.ready
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With the machine's own Python and torch. site-packages/ and images/ exist only in the pack.
+gpu:
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/site-packages" $(PYTHON) -m benchmarks.gpu \
+		$(if $(wildcard images),--data images) $(ARGS)
+
+# The checkout, and what the usual GPU images lack. DATA names an image folder to take along.
+PACK := build/sooner-gpu
+PACK_PIP = $(PYTHON) -m pip install --quiet --no-compile --target $(PACK)/site-packages \
+	--only-binary :all: --platform manylinux2014_x86_64 --python-version $(or $(GPU_PYTHON),3.12)
+gpu-pack:
+	rm -rf $(PACK) && mkdir -p $(PACK)
+	git ls-files -z | tar --null -T - -cf - | tar -xf - -C $(PACK)
+	$(PACK_PIP) "pydantic>=2.7,<3"
+	$(PACK_PIP) --no-deps mlxtend
+	$(if $(DATA),cp -RL "$(DATA)" $(PACK)/images)
+	tar -czf $(PACK).tar.gz -C build sooner-gpu
+	@test $$(wc -c < $(PACK).tar.gz) -le 67108864 || \
+		{ echo "$(PACK).tar.gz is over 64 MiB. Pass a smaller DATA."; exit 1; }
+	@du -h $(PACK).tar.gz
+
+# The tests on the oldest torch, and on the GPU machine's, with its libraries.
+OLDER := .venv/torch-2.8 .venv/torch-2.11
+older: $(OLDER:=/ready)
+	status=0; for environment in $(OLDER); do \
+		OMP_NUM_THREADS=1 $$environment/bin/python -m pytest --numprocesses logical \
+			--maxprocesses 4 --dist loadfile $(ARGS) || status=1; \
+	done; exit $$status
+
+.venv/torch-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==$*.0 torchvision timm==1.0.32 "transformers==5.17.*" \
+		"accelerate==1.15.*" "lightning==2.6.*" --editable ".[demo,dev,huggingface,lightning]"
+	touch $@
 
 .venv/demo.ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -87,6 +87,7 @@ def resumed(tmp_path_factory):
     return folder
 
 
+@pytest.mark.xdist_group("resume")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_resume_in_a_new_process_is_bit_identical(resumed, recipe):
     index = list(RECIPES).index(recipe)
