@@ -1,7 +1,8 @@
 """A step once the choices have settled: the library's own work, and what runs in bfloat16."""
 
-import copy
 import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import sooner
 from benchmarks.harness import Options, clock
 from benchmarks.models import loss_of
 from benchmarks.workloads import WORKLOADS
+from sooner.optim.optimizers import override
 
 # A block, and the shape of its input. The layers are tiny, so that a small cost shows.
 NETWORKS = {
@@ -21,33 +23,48 @@ NETWORKS = {
 }
 
 
+@contextmanager
+def _by_hand(model: nn.Module, optimizer: torch.optim.Optimizer, is_fused: bool) -> Iterator[None]:
+    """Takes the library's wrappers off for one step."""
+    with ExitStack() as scope:
+        for owner, name in [(optimizer, "step"), *((m, "forward") for m in model.modules())]:
+            if name in vars(owner):
+                scope.callback(setattr, owner, name, vars(owner).pop(name))
+        override(scope, optimizer.param_groups[0], fused=is_fused)
+        yield
+
+
 def own_work(name: str, options: Options) -> dict[str, Any]:
-    """Beside a plain copy, to which the same choices are applied by hand."""
+    """Beside the same choices by hand. One model serves both, since a copy differs by more."""
+    torch.set_num_threads(1)
     block, shape = NETWORKS[name]
     layers = [layer for _ in range(500 // len(block()) + 1) for layer in block()]
-    boosted, x = nn.Sequential(*layers[:499]).to(options.device), torch.randn(shape)
-    plain = copy.deepcopy(boosted)
+    model = nn.Sequential(*layers[:499]).to(options.device)
+    x = torch.randn(shape, device=options.device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
 
-    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
+    def step() -> float:
         start = clock(options.device)
-        model(x.to(options.device)).square().mean().backward()
+        model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         return clock(options.device) - start
 
-    optimizer = torch.optim.AdamW(boosted.parameters(), 1e-6)
-    run = sooner.boost(boosted, optimizer, skip=["compile"])
+    run = sooner.boost(model, optimizer, total_steps=1000)
     while not run._runtime.lineup.supervisor.is_settled:
-        step(boosted, optimizer)
+        step()
     optimizer.state_dict()  # fixes the choices
     if "channels_last" in run.applied:
         x = x.contiguous(memory_format=torch.channels_last)
-    by_hand = torch.optim.AdamW(plain.parameters(), 1e-6, fused="fused_optimizer" in run.applied)
-    pairs = [
-        (step(plain, by_hand), step(boosted, optimizer)) for _ in range(5 if options.quick else 300)
-    ]
+    pairs = []
+    for _ in range(5 if options.quick else 200):
+        with _by_hand(model, optimizer, "fused_optimizer" in run.applied):
+            without = step()
+        with _by_hand(model, optimizer, False):
+            pass  # so that both arms find the caches in the same state
+        pairs.append((without, step()))
     return {
-        "modules": len(list(boosted.modules())),
+        "modules": len(list(model.modules())),
         "applied": run.applied,
         "step": statistics.median(without for without, _ in pairs),
         "added": statistics.median(with_it - without for without, with_it in pairs),
