@@ -21,13 +21,16 @@ class Scripted:
         self.autotuner, stopwatch = runtime.lineup.supervisor, runtime.passes.stopwatch
         real = stopwatch.end_update
 
-        def end_update():
+        def note_choices(*_):
             tuned = (method for method in runtime.methods if isinstance(method, Autotuned))
-            on, size = {m.name: m.choice for m in tuned if m.is_on}, real().size
-            self.history.append(on)
+            self.history.append({m.name: m.choice for m in tuned if m.is_on})
+
+        def end_update():
+            on, size = self.history[-1], real().size
             return StepTimes(0.0, seconds(on), 0.0, 0.1 - 0.05 * ("fused_optimizer" in on), size, 0)
 
         stopwatch.end_update = end_update
+        self.optimizer.register_step_pre_hook(note_choices)
 
     def train(self, x, steps):
         for _ in range(steps):

@@ -135,7 +135,7 @@ def test_it_looks_again_when_the_batches_change_for_good():
     loop = Scripted(nn.Conv2d(3, 2, 3), lambda on: factor[0] ** len(on), m.ChannelsLast()).settle(X)
     factor[0] = 0.7
     assert loop.train(X[:1], 3).train(X, 20).applied == []
-    assert loop.train(X[:1], 35).applied == ["channels_last"]
+    assert loop.train(X[:1], 35 + 16).applied == ["channels_last"]
     assert "against" in loop.report
 
 

@@ -105,6 +105,30 @@ def test_one_plan_serves_a_new_group_a_load_a_dtype_and_a_new_size():
     assert len(recorder.plans) == 5
 
 
+class Bystander(Recorder):
+    def prepare(self, dry_run):
+        super().prepare(dry_run)
+        self.applied = False
+
+
+def test_few_updates_are_watched_while_no_method_needs_them_and_changes_are_still_seen():
+    model, bystander = wide_mlp(), Bystander()
+    plain = copy.deepcopy(model)
+    optimizer, plain_optimizer = sgd(model), sgd(plain)
+    run = sooner.boost(model, optimizer, "O0", methods=[bystander])
+    for pair in ((model, optimizer), (plain, plain_optimizer)):
+        torch.manual_seed(0)
+        train(*pair, steps=40)
+    assert_same(weights_of(model), weights_of(plain))
+    assert (run.updates, len(bystander.backwards)) == (40, 3)
+    assert len(run._runtime.attachment.recent_steps) == 3
+    train(model, optimizer, steps=34, size=64)
+    assert bystander.plans == [((8, 16),), ((64, 16),)]
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer)
+    assert len(bystander.plans) == 3
+
+
 def test_a_method_that_the_loop_trains_through_is_a_training_pass():
     agent, recorder, x = Agent(), Recorder(), torch.randn(8, 16)
     optimizer = sgd(agent)

@@ -15,12 +15,14 @@ from benchmarks.harness import Options, clock
 from benchmarks.models import loss_of
 from benchmarks.workloads import WORKLOADS
 from sooner.optim.optimizers import override
+from sooner.runtime.passes import IDLE_UPDATES
 
 # A block, and the shape of its input. The layers are tiny, so that a small cost shows.
 NETWORKS = {
     "dense": (lambda: (nn.Linear(8, 8), nn.Tanh()), (4, 8)),
     "convolutional": (lambda: (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()), (2, 4, 4, 4)),
 }
+_BLOCK = IDLE_UPDATES + 1
 
 
 @contextmanager
@@ -57,17 +59,20 @@ def own_work(name: str, options: Options) -> dict[str, Any]:
     if "channels_last" in run.applied:
         x = x.contiguous(memory_format=torch.channels_last)
     pairs = []
-    for _ in range(5 if options.quick else 200):
+    for _ in range(_BLOCK * (1 if options.quick else 15)):
         with _by_hand(model, optimizer, "fused_optimizer" in run.applied):
             without = step()
         with _by_hand(model, optimizer, False):
             pass  # so that both arms find the caches in the same state
         pairs.append((without, step()))
+    added = [with_it - without for without, with_it in pairs]
+    # Updates differ by their place in the runtime's cycle, so each place gets its own median.
+    by_place = [statistics.median(added[place::_BLOCK]) for place in range(_BLOCK)]
     return {
         "modules": len(list(model.modules())),
         "applied": run.applied,
         "step": statistics.median(without for without, _ in pairs),
-        "added": statistics.median(with_it - without for without, with_it in pairs),
+        "added": statistics.fmean(by_place),
     }
 
 

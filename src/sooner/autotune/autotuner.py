@@ -67,6 +67,10 @@ class Autotuner(Method):
         searches = self._searches.values()
         return self._is_prepared and not self._judged and all(s.is_settled for s in searches)
 
+    @property
+    def idle_updates(self) -> float:
+        return self._next_look - self.context.updates - 1 if self.is_settled else 0
+
     def gain(self, steps: Sequence[StepTimes]) -> Gain | None:
         return measured_gain(self._methods, self._searches, steps)
 

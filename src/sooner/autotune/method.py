@@ -1,5 +1,6 @@
 """The base of methods that change only speed, and that autotuning chooses."""
 
+import math
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -123,6 +124,10 @@ class Autotuned(Method):
     @property
     def is_on(self) -> bool:
         return bool(self.choice != self.choices[0])
+
+    @property
+    def idle_updates(self) -> float:
+        return math.inf if self.applied and self.phase != "passes" else super().idle_updates
 
     def set_up(self) -> None:
         self._installed = self.context.until_removal()

@@ -45,8 +45,8 @@ def _close(running: Pass) -> None:
     running.call.scope.close()
 
 
-def eager_events(begin: Begin) -> Around:
-    """A wrapper that runs the pass that `begin` sets up."""
+def eager_events(begin: Begin, is_idle: Callable[[], bool], idle: Around) -> Around:
+    """A wrapper that runs the pass that `begin` sets up, or hands it to `idle`."""
     eager_begin, retry, finish, close = (
         torch.compiler.disable(function, reason=_WHY_NOT_COMPILED)
         for function in (lambda *fields: begin(*fields), _retry, _finish, _close)
@@ -73,6 +73,9 @@ def eager_events(begin: Begin) -> Around:
     def around(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_exporting():
             return forward(*args, **kwargs)
-        return eager_watch(forward, args, kwargs, torch.compiler.is_compiling())
+        is_compiled = torch.compiler.is_compiling()
+        if not is_compiled and is_idle():
+            return idle(forward, args, kwargs)
+        return eager_watch(forward, args, kwargs, is_compiled)
 
     return around

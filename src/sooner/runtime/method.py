@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Self
 
@@ -160,9 +161,18 @@ class Method:
 
         Then `gradients_ready` does not come, and a skipped step counts as an update.
         """
-        listens = type(self).gradients_ready is not Method.gradients_ready
+        listens = self.listens_to("gradients_ready")
         changes_maths = Stage.INITIALISATION < self.stage < Stage.PRECISION
         return (listens or changes_maths) and self.applied is not False
+
+    @property
+    def idle_updates(self) -> float:
+        """For how many updates it can do with `before_update` and `after_update` alone."""
+        return math.inf if self.applied is False else 0
+
+    @classmethod
+    def listens_to(cls, event: str) -> bool:
+        return getattr(cls, event) is not getattr(Method, event)
 
     @classmethod
     def _parameter_names(cls) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sooner._torch_private import is_being_transformed
+from sooner._torch_private import active_ddp, is_being_transformed
 from sooner._versions import is_exporting
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import warn
@@ -28,6 +28,9 @@ from sooner.runtime.stopwatch import Stopwatch
 from sooner.runtime.wrappings import Kind, in_backward
 
 _NEVER_CALLED = "the loop never called the model, one of its methods or one of its children"
+# While no method needs the passes, one update in 17 is watched: enough to time the run and to see
+# it change. The period is prime, so that it does not fall in step with the loop's own.
+IDLE_UPDATES = 16
 
 
 class ForwardPasses:
@@ -46,6 +49,8 @@ class ForwardPasses:
         self._saw_train_mode = self._saw_eval_mode = False
         self._has_seen_pass = self._has_begun_update = self._has_gathered = False
         self._search: EntryPointSearch | None = None
+        # How many updates, from the present one on, go unwatched.
+        self.idle_updates = 0
 
     def hook(self, model: nn.Module) -> EntryPoint:
         cleanup = self._attachment.cleanup
@@ -63,7 +68,11 @@ class ForwardPasses:
         if owner is not self._attachment.model:
             cleanup.callback(self._wrappings.reserve(owner))
         entry = EntryPoint(owner, getattr(owner, name))
-        watched = eager_events(functools.partial(self._begin, entry))
+        watched = eager_events(
+            functools.partial(self._begin, entry),
+            lambda: self.idle_updates > 0 and active_ddp() is None,
+            functools.partial(self._let_through, owner),
+        )
         around = watched if self._lineup.watchers else self._only_note
         cleanup.callback(intercept_method(owner, name, around))
         return entry
@@ -73,6 +82,12 @@ class ForwardPasses:
         self._lineup.frozen.release()
         self.planner.reset()
         self._has_begun_update = False
+        self._wake()
+
+    def _wake(self) -> None:
+        if self.idle_updates:
+            self.idle_updates = 0
+            self.stopwatch.restart()
 
     def end_step(self) -> None:
         """The gradients for a call of `optimizer.step()` are complete."""
@@ -85,6 +100,14 @@ class ForwardPasses:
             self._take_up_entry_points(self._search)
 
     def end_update(self) -> None:
+        if self.idle_updates > 1:
+            self.idle_updates -= 1
+        elif self.idle_updates:
+            self._wake()
+        else:
+            self._end_watched_update()
+
+    def _end_watched_update(self) -> None:
         times = self.stopwatch.end_update()
         if times is not None:
             self._attachment.recent_steps.append(times)
@@ -94,9 +117,15 @@ class ForwardPasses:
         for method in self._lineup.listeners:
             method.end_update(times)
         self.stopwatch.end("overhead")
+        attachment = self._attachment
+        is_alone = attachment.ranks.collectives is None and not attachment.is_sharded
+        if is_alone and self.planner.is_steady and not attachment.is_compiled_by_user:
+            asked = (method.idle_updates for method in self._lineup.listeners)
+            self.idle_updates = int(max(0, min(IDLE_UPDATES, *asked)))
 
     def _take_up_entry_points(self, search: EntryPointSearch) -> None:
         for seen in search.take_found():
+            self._wake()
             entry = self._add_entry_point(seen.owner, seen.name)
             self._has_seen_pass = True
             if self._attachment.ranks.collectives is None:
@@ -137,10 +166,27 @@ class ForwardPasses:
             self.stopwatch.end("data")
         return forward(*args, **kwargs)
 
+    def _let_through(
+        self, owner: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        wrappings = self._wrappings
+        if wrappings.kind is not None:
+            return forward(*args, **kwargs)
+        if self._search is not None:
+            self._search.note_pass()
+        if torch.is_grad_enabled():
+            self._note(owner)
+        try:
+            wrappings.kind = Kind.PLAIN
+            return forward(*args, **kwargs)
+        finally:
+            wrappings.kind = None
+
     def _begin(self, entry: EntryPoint, args: Any, kwargs: Any, is_compiled: bool) -> Pass | None:
         attachment, wrappings, inputs = self._attachment, self._wrappings, Inputs(args, kwargs)
         if wrappings.kind is not None:
             return None  # the model calls itself; the outer call has set everything up
+        self._wake()
         if self._search is not None:
             self._search.note_pass()
         if in_backward() and wrappings.recomputes_training:

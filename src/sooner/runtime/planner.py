@@ -49,6 +49,10 @@ class Planner:
     def has_seen_nothing(self) -> bool:
         return not (self._traces or self._has_failed)
 
+    @property
+    def is_steady(self) -> bool:
+        return bool(self._planned) and not (self._has_failed or self._sizes_differed)
+
     def reset(self) -> None:
         self._planned.clear()
 

@@ -42,6 +42,7 @@ class Steps:
         self._reducer, self._optimizer, self._conclude = reducer, optimizer, conclude
         is_first = optimizer is attachment.optimizers[0]
         self._methods = [m for m in lineup.methods if is_first or m.serves_any_optimizer]
+        self._updaters = [m for m in self._methods if m.listens_to("before_update")]
         self._update: Update | None = None
         self._fusion = Fusion()
         self._flushing = self.is_running = False
@@ -154,7 +155,7 @@ class Steps:
             # DDP and `zero_grad(set_to_none=False)` leave zeros, on which momentum would act.
             for parameter in self._lineup.frozen_parameters():
                 parameter.grad = None
-        if self._methods:
+        if self._methods and not self._passes.idle_updates:
             with torch.no_grad():
                 scale = getattr(optimizer, "grad_scale", None)
                 if scale is not None:
@@ -184,7 +185,7 @@ class Steps:
             return
         fused_by_user = [group for group in optimizer.param_groups if group.get("fused")]
         with torch.no_grad():
-            for method in self._methods:
+            for method in self._updaters:
                 method.before_update(update, optimizer)
             for group in fused_by_user:
                 self._fusion.make_fit(optimizer, group)

@@ -25,10 +25,10 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._device, self._waits = torch.device("cpu"), False
-        self._last = perf_counter()
-        self._reset()
+        self.restart()
 
-    def _reset(self) -> None:
+    def restart(self) -> None:
+        self._last = perf_counter()
         self._seconds: dict[Phase, float] = defaultdict(float)
         self._faults, self._size = _page_faults(), 0
 
@@ -59,5 +59,5 @@ class Stopwatch:
             )
             times = StepTimes(*phases, self._size, _page_faults() - self._faults)
         self._waits = False
-        self._reset()
+        self.restart()
         return times

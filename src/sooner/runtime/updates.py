@@ -17,17 +17,19 @@ class Updates:
         self._attachment, self._lineup, self._passes = attachment, lineup, passes
         self._steps_of_others = 0
         self._is_end_due = False
+        self._followers = [method for method in lineup.methods if method.follows_budget]
+        self._listeners = [method for method in lineup.methods if method.listens_to("after_update")]
 
     def conclude(self, optimizer: Optimizer) -> None:
         """After a step of `optimizer` that changed the weights."""
-        attachment, methods = self._attachment, self._lineup.methods
+        attachment = self._attachment
         is_leading = optimizer is attachment.optimizers[0] or self._takes_lead(optimizer)
         attachment.updated, is_overdue = True, is_leading and self._is_end_due
         if is_leading:
             self._steps_of_others, self._is_end_due = 0, True
-            is_followed = any(method.follows_budget and method.applied for method in methods)
+            is_followed = any(method.applied for method in self._followers)
             attachment.keeper.count_update(attachment.ranks.broadcast_between_passes, is_followed)
-            for method in methods:
+            for method in self._listeners:
                 method.after_update()
         self._passes.stopwatch.end("optimizer")
         # A generator's pass may outlive the discriminator's step, and must keep its settings.
