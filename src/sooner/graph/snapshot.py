@@ -1,8 +1,9 @@
 """Records what a forward pass can change besides weights, so that the pass can be taken back."""
 
 import functools
+import operator
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from sooner.graph.randomness import Generators
 
 _CONTAINERS = (list, dict, set, deque)
+_PLAIN_CONTAINERS = {*_CONTAINERS, OrderedDict}
 _ATOMS = (Tensor, str, int, float, type(None))
 # A model that holds its whole data set in a list must not make each snapshot walk through it.
 _DEEPEST, _LONGEST_SEARCHED = 6, 256
@@ -28,6 +30,8 @@ class Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         self._saved: list[tuple[Any, Any]] = []
+        # Each module has a dozen, for its hooks, so they take the shortest path.
+        self._empty: list[Any] = []
         self._seen: set[int] = set()
         modules = list(model.modules())
         self._seen.update(map(id, modules))
@@ -41,12 +45,19 @@ class Attributes:
         if isinstance(value, _CONTAINERS):
             self._saved.append((value, dict(value) if isinstance(value, dict) else list(value)))
         for inner in _inside(value):
-            if not isinstance(inner, _ATOMS):
+            if type(inner) in _PLAIN_CONTAINERS and not inner:
+                self._empty.append(inner)
+            elif not isinstance(inner, _ATOMS):
                 self._visit(inner, depth + 1)
+
+    def _containers(self) -> list[tuple[Any, Any]]:
+        """Those that may have changed, each with what it held."""
+        filled = {id(live): live for live in self._empty if live}.values()
+        return [*self._saved, *((live, {} if isinstance(live, dict) else []) for live in filled)]
 
     def new_tensors(self) -> Iterator[Tensor]:
         """Those that have been stored in an attribute or a container since the snapshot."""
-        for live, saved in self._saved:
+        for live, saved in self._containers():
             old = set(map(id, saved.values() if isinstance(saved, dict) else saved))
             for value in live.values() if isinstance(live, dict) else live:
                 if id(value) not in old:
@@ -54,7 +65,7 @@ class Attributes:
                     yield from (item for item in held if isinstance(item, Tensor))
 
     def restore(self) -> None:
-        for live, saved in self._saved:
+        for live, saved in self._containers():
             if not _is_unchanged(live, saved):
                 live.clear()
                 if isinstance(live, dict):
@@ -84,8 +95,10 @@ def _is_unchanged(live: Any, saved: Any) -> bool:
     if len(live) != len(saved):
         return False
     if isinstance(live, dict):
-        return all(key in saved and saved[key] is value for key, value in dict.items(live))
-    return all(new is old for new, old in zip(live, saved, strict=True))
+        return all(map(operator.is_, dict.keys(live), saved)) and all(
+            map(operator.is_, dict.values(live), saved.values())
+        )
+    return all(map(operator.is_, live, saved))
 
 
 def _inside(value: Any) -> list[Any]:
