@@ -126,6 +126,33 @@ def test_local_batch_norm():
     assert private.local_batch_norm(nn.SyncBatchNorm(2), x).equal(nn.BatchNorm1d(2)(x))
 
 
+def test_is_compiled_module():
+    wrapped, in_place = torch.compile(nn.Linear(2, 2)), nn.Linear(2, 2)
+    in_place.compile()
+    assert list(map(private.is_compiled_module, (wrapped, in_place, nn.ReLU()))) == [1, 1, 0]
+
+
+def test_what_deferred_tensors_ask_of_others():
+    """The rest of what they lean on shows in each test of test_deferred.py."""
+    base = torch.zeros(2)
+    view, before = base[:1], private.version_of(base)
+    view.add_(1)
+    assert private.base_of(view) is private.base_of(base) is base
+    assert private.version_of(base) > before
+    assert private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
+    with torch.autocast("cpu"), private.without_autocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_is_in_backward_formula():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: seen.append(private.is_in_backward_formula()))
+    for create_graph in (False, True):
+        torch.autograd.grad(weight * 2, weight, create_graph=create_graph)
+    with torch.no_grad():
+        assert [*seen, private.is_in_backward_formula()] == [True, False, False]
+
+
 def test_is_joining(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

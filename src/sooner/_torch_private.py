@@ -1,5 +1,6 @@
 """Every use of a private torch API. tests/test_torch_private.py checks each one."""
 
+import functools
 import os
 import sys
 import threading
@@ -271,3 +272,91 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 def mps_generator() -> torch.Generator:
     return torch.mps._get_default_mps_generator()
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """By `torch.compile`, by its own method `compile`, or as TorchScript."""
+    is_in_place = module._compiled_call_impl is not None
+    is_wrapper = without_compiler(module) is not module
+    return is_in_place or is_wrapper or isinstance(module, torch.jit.ScriptModule)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but it imports Dynamo only at the first call."""
+    from torch._compile import _disable_dynamo
+
+    return _disable_dynamo(function)
+
+
+def wrapper_tensor(
+    kind: Any,
+    geometry: tuple[tuple[int, ...], tuple[int, ...], int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """An instance of a tensor subclass with this shape, strides and offset, and no memory.
+
+    Native code that reaches for the memory gets an error, where it would crash.
+    """
+    tensor = torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+@functools.cache
+def before_setting_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """`plain.data = subclass` asks the subclass nothing, and takes a storage that has no memory.
+
+    Its one operator is a check of types. Only subclasses and modes have the key used here.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+        with without_torch_function():
+            callback(tensor, data)
+            return operator.decompose(tensor, data)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, check, "PythonTLSSnapshot")
+    return library
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    """Neither modes nor subclasses see the calls in this block."""
+    return torch._C.DisableTorchFunction()
+
+
+def without_subclass_torch_function() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    """On every type of device."""
+    guard: AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return guard
+
+
+def without_torch_dispatch() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
+    return guard
+
+
+def is_in_backward_formula() -> bool:
+    """False where a backward pass records a graph, as when checkpointing repeats a layer."""
+    return not torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The places and names of the arguments that an ATen operator changes."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]

@@ -8,6 +8,7 @@ from sooner.runtime.method import Method as Method
 
 from sooner.methods.same_maths.bfloat16 import Bfloat16 as Bfloat16
 from sooner.methods.same_maths.float16 import Float16 as Float16
+from sooner.methods.same_maths.dead_rows import DeadRows as DeadRows
 from sooner.methods.same_maths.attention import Attention as Attention
 from sooner.methods.same_maths.channels_last import ChannelsLast as ChannelsLast
 from sooner.methods.same_maths.float32_convolutions import (
@@ -15,6 +16,7 @@ from sooner.methods.same_maths.float32_convolutions import (
 )
 from sooner.methods.same_maths.tf32 import TF32 as TF32
 from sooner.methods.same_maths.cudnn_autotune import CudnnAutotune as CudnnAutotune
+from sooner.methods.same_maths.dropout import Dropout as Dropout
 from sooner.methods.same_maths.allocator import Allocator as Allocator
 from sooner.methods.same_maths.fused_optimizer import FusedOptimizer as FusedOptimizer
 from sooner.methods.same_maths.cuda_graphs import CudaGraphs as CudaGraphs

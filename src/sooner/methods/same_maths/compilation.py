@@ -99,6 +99,7 @@ class Compile(Compiling):
         if self.choice == BLOCKS:
             call.scope.callback(setattr, self, "_is_compiled", self._is_compiled)
             self._is_compiled = is_compiled
+            call.is_compiled |= is_compiled
             if not call.recomputing:  # that is in a thread of autograd's, with other numbers
                 self._recent.append((next_node_number(), is_compiled))
         elif is_compiled:

@@ -1,0 +1,29 @@
+"""Dropout masks from one random byte an element."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def draw_seed() -> int:
+    """From torch's generator, which seeding and activation checkpointing control."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def keep_mask(shape: Sequence[int], p: float, seed: int, device: torch.device) -> Tensor:
+    """Independent bytes that are 0 with probability `p`, and otherwise 1."""
+    if device.type != "cpu":
+        generator = torch.Generator(device).manual_seed(seed)
+        mask = torch.empty(shape, dtype=torch.uint8, device=device)
+        return mask.bernoulli_(1 - p, generator=generator)
+    count, bits = math.prod(shape), np.random.SFC64(seed)
+    draws = bits.random_raw(-(-count // 8)).view(np.uint8)[:count]
+    threshold, remainder = divmod(p * 256, 1)
+    keep = draws > int(threshold)
+    # A byte cannot decide one element in 256. A second draw for those makes `p` exact.
+    ties = np.flatnonzero(draws == int(threshold))
+    keep[ties] = np.random.Generator(bits).random(len(ties)) >= remainder
+    return torch.from_numpy(keep.view(np.uint8)).view(tuple(shape))

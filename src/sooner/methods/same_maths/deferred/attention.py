@@ -1,0 +1,177 @@
+"""`scaled_dot_product_attention` on the queries that are read, and the keys that they see."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sooner._torch_private import without_torch_function
+from sooner.functional.dropout import draw_seed, keep_mask
+from sooner.methods.same_maths.deferred.boundary import unpacked
+from sooner.methods.same_maths.deferred.layout import Geometry
+from sooner.methods.same_maths.deferred.mixing import mix, pack, pad
+from sooner.methods.same_maths.deferred.rows import Rows
+from sooner.methods.same_maths.deferred.rowwise import is_ordinary
+from sooner.methods.same_maths.deferred.shapes import Form
+from sooner.methods.same_maths.deferred.tensor import FUNCTIONS, Deferred, map_arguments
+from sooner.methods.same_maths.deferred.visibility import Group, Visibility
+
+
+def _is_grouped(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+@dataclass(frozen=True)
+class _Attention:
+    visibility: Visibility
+    scale: float
+    p: float
+    seed: int
+
+    def keys(self, queries: Rows) -> Rows:
+        return self.visibility.keys(queries)
+
+    def __call__(self, queries: Rows, bias: Tensor | None, *packed: Tensor) -> Tensor:
+        mask = self.visibility.mask if bias is None else bias
+        query, key, value = packed
+        if not _is_grouped(query.device):
+            return self._padded(queries, mask, query, key, value)
+        # On a CPU, these small products are quicker in float32 than in 16 bits.
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        heads, (batch, length, key_length) = query.shape[1], self.visibility.sizes
+        keep = None
+        if self.p:
+            keep = keep_mask((batch, length, heads, key_length), self.p, self.seed, query.device)
+        plan = self.visibility.plan(queries, heads * query.shape[2])
+        places = [[g.query_places for g in plan.groups], *[[g.key_places for g in plan.groups]] * 2]
+        parts = [_by_group(t.to(dtype), own) for t, own in zip(packed, places, strict=True)]
+        mixed = [
+            self._attend(group, mask, keep, *tensors).transpose(1, 2).flatten(0, 1)
+            for group, *tensors in zip(plan.groups, *parts, strict=True)
+        ]
+        return torch.cat(mixed).index_select(0, plan.slots).to(query.dtype)
+
+    def _attend(
+        self, group: Group, mask: Tensor | None, keep: Tensor | None, *tensors: Tensor
+    ) -> Tensor:
+        query, key, value = tensors
+        repeats = query.shape[1] // key.shape[1]
+        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": repeats > 1}
+        if group.is_triangular and keep is None:
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+        bias = query.new_zeros(())
+        sees = group.sees
+        if mask is not None and mask.dtype == torch.bool:
+            sees = sees & _of_group(mask, group)
+        elif mask is not None:
+            bias = _of_group(mask, group).to(query.dtype)
+        bias = torch.where(sees, bias, -math.inf)
+        if keep is None:
+            return F.scaled_dot_product_attention(query, key, value, bias, **options)
+        if repeats > 1:
+            key, value = (tensor.repeat_interleave(repeats, 1) for tensor in (key, value))
+        # Like torch, it gives zeros to a query that sees no key.
+        is_blind = (bias == -math.inf).all(-1, keepdim=True)
+        weights = ((query * self.scale) @ key.mT + bias.masked_fill(is_blind, 0)).softmax(-1)
+        mixed = (weights * _of_group(keep.transpose(1, 2), group)) @ value
+        return mixed * (~is_blind).to(mixed.dtype).div_(1 - self.p)
+
+    def _padded(self, queries: Rows, mask: Tensor | None, *packed: Tensor) -> Tensor:
+        """Fused kernels draw dropout masks by position, so the rows must stay in their places."""
+        (batch, length, key_length), keys = self.visibility.sizes, self.keys(queries)
+        query = pad(packed[0], queries, batch, length)
+        key, value = (pad(tensor, keys, batch, key_length) for tensor in packed[1:])
+        device = query.device
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        state = generator.get_state()
+        try:
+            generator.manual_seed(self.seed)
+            mixed = F.scaled_dot_product_attention(
+                *(query, key, value, mask, self.p, self.visibility.is_causal),
+                scale=self.scale,
+                enable_gqa=query.shape[1] != key.shape[1],
+            )
+        finally:
+            generator.set_state(state)
+        return pack(mixed, queries)
+
+
+def _by_group(packed: Tensor, places: list[Tensor]) -> list[Tensor]:
+    slots = packed.index_select(0, torch.cat([own.flatten() for own in places]))
+    parts = slots.split([own.numel() for own in places])
+    return [p.unflatten(0, own.shape).transpose(1, 2) for p, own in zip(parts, places, strict=True)]
+
+
+def _of_group(pairs: Tensor, group: Group) -> Tensor:
+    """The group's part of what broadcasts to batch, head, query and key."""
+    batch, _, queries, keys = pairs.shape
+    positions = group.query_positions if queries > 1 else group.query_positions[:, :1] * 0
+    index = (group.examples[:, None] * (batch > 1) * queries + positions).flatten()
+    rows: Tensor = (
+        pairs.transpose(1, 2).flatten(0, 1).index_select(0, index).unflatten(0, positions.shape)
+    )
+    if keys > 1:
+        rows = rows.gather(3, group.key_positions[:, None, None].expand(*rows.shape[:3], -1))
+    return rows.transpose(1, 2)
+
+
+def _miniature(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
+    shape = [min(size, 2) if dim in dims else size for dim, size in enumerate(tensor.shape)]
+    strides = Geometry.dense(shape, Geometry.of(tensor).order).strides
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device).zero_()
+
+
+def _are_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    tensors = (query, key, value)
+    if not all(is_ordinary(t) and t.ndim == 4 and t.numel() for t in tensors):
+        return False
+    if key.shape[:3] != value.shape[:3] or query.shape[0] != key.shape[0]:
+        return False
+    if query.shape[1] % key.shape[1] or query.device.type not in ("cpu", "cuda"):
+        return False
+    if mask is None:
+        return True
+    pairs = zip(mask.shape[::-1], (key.shape[2], *query.shape[2::-1]), strict=False)
+    return is_ordinary(mask) and 2 <= mask.ndim <= 4 and all(n in (1, m) for n, m in pairs)
+
+
+@FUNCTIONS.of(F.scaled_dot_product_attention)
+def _attention(
+    function: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    tensors = (query, key, value)
+    like = next((tensor for tensor in tensors if isinstance(tensor, Deferred)), None)
+    with without_torch_function():
+        mask = map_arguments(unpacked, attn_mask)
+        is_regular = like is not None and 0 <= dropout_p < 1 and _are_regular(*tensors, mask)
+    if like is None or not is_regular:
+        return function(*map(unpacked, tensors), mask, dropout_p, is_causal, **options)
+    with without_torch_function():
+        if mask is not None and mask.ndim < 4:
+            mask = mask[(None,) * (4 - mask.ndim)]
+        # Torch itself says what it accepts, and the type and the strides of its result.
+        with torch.no_grad():
+            small = [_miniature(tensor, (0, 2)) for tensor in tensors]
+            small_mask = None if mask is None else mask[:2, :, :2, :2].contiguous()
+            sample = function(*small, small_mask, dropout_p, is_causal, **options)
+        shape = (*query.shape[:3], value.shape[3])
+        form = Form(Geometry.dense(shape, Geometry.of(sample).order), sample.dtype)
+        if mask is not None and mask.is_floating_point() and sample.dtype != query.dtype:
+            mask = mask.to(sample.dtype)  # as autocast does
+        sizes = (query.shape[0], query.shape[2], key.shape[2])
+        visibility = Visibility.of(mask, is_causal, sizes, query, like.memory.ledger)
+        scale = query.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
+        kernel = _Attention(visibility, scale, dropout_p, draw_seed() if dropout_p else 0)
+        return mix(kernel, form, tensors, mask if mask is not None and mask.requires_grad else None)
