@@ -60,7 +60,11 @@ RECIPES = {
 # These need several nodes, a closure or a folder, and have suites of their own.
 TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
 # These must stay out of the way. On CUDA, the suite asks for deterministic algorithms.
-IDLE = {"cudnn_autotune", *(("allocator",) if DEVICE == "cuda" else ("tf32", "cuda_graphs"))}
+IDLE = {
+    "cudnn_autotune",
+    "loader",
+    *(("allocator",) if DEVICE == "cuda" else ("tf32", "cuda_graphs")),
+}
 
 
 def _by_default(kind):

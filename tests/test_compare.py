@@ -14,7 +14,7 @@ from support import sgd
 import sooner
 from sooner import methods as m
 from sooner.cli import main
-from sooner.comparing import ledger
+from sooner.comparing import processes
 from sooner.comparing.recipes import as_config
 from sooner.errors import ConfigError
 
@@ -100,7 +100,7 @@ def test_the_command_names_the_winner_survives_bad_arms_and_resumes(folder, caps
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ledger.Processes, "call", interrupt)
+    monkeypatch.setattr(processes.Processes, "call", interrupt)
     assert main(command) == 0
     assert sooner.Comparison.load("sooner-compare/comparison.json").verdict == result.verdict
     (folder / "helper.py").write_text("PAUSE = 0.02")

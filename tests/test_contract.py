@@ -268,7 +268,7 @@ def _train_on_ranks(rank):
         torch.manual_seed(rank)
         for index in range(8):
             loop.step(*(part.chunk(2)[rank] for part in batch(index, size=8)))
-        results[recipe, options] = weights_of(loop.model), loop.run.report()
+        results[recipe, options] = weights_of(loop.model), loop.run.as_dict()
     return results
 
 

@@ -112,7 +112,7 @@ def _on_three_ranks(folder, rank):
         methods = [m.Muon(), m.GradientFreezing(4, 0, 0.0)]
         run = sooner.boost(model, optimizer, "fast", methods=methods, total_steps=TOTAL_STEPS)
         results[name] = train(model, optimizer, range(4), rank, 3)
-        results[name, "report"] = " ".join(run.report().split())
+        results[name, "report"] = " ".join(run.report().removeprefix(run.summary()).split())
     model = sharded()
     unfit = (m.LessBN(), m.FNHead(), m.AdaSum(), m.DimReduce(), m.LossScaleGroups(), m.Averaging())
     results["refusals"] = {

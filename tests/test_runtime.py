@@ -321,7 +321,7 @@ def _boost_wrapped_models(rank):
     outcomes["early report"] = early_run.report()
 
     outcomes["parameters"] = [p.detach() for p in wrapper.parameters()]
-    outcomes["report"] = run.report()
+    outcomes["report"] = run.report().removeprefix(run.summary())
     return outcomes
 
 

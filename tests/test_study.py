@@ -127,3 +127,20 @@ def test_a_budget_is_kept_and_spare_time_leaves_methods_out():
         assert sum(run.seconds for run in poor.runs) <= budget * STEPS
         assert "The budget ended" in poor.notes[0]
         assert (poor.best is None) == (budget < 11)
+
+
+@pytest.mark.parametrize("epochs", [2, 3, 5, 20])
+@pytest.mark.parametrize("noise", [0.0, 0.3, 2.0])
+def test_equal_recipes_win_as_seldom_when_the_unit_is_an_epoch(monkeypatch, epochs, noise):
+    monkeypatch.setitem(globals(), "STEPS", epochs)
+    results = [compared({"a": {}, "b": {}}, world, noise=noise) for world in range(60)]
+    assert sum(result.best is not None for result in results) <= 3
+
+
+def test_every_row_has_a_score_and_the_verdict_names_the_winners_length():
+    for world in range(20):
+        result = compared({"good": {"worth": 2}, "same": {}, "slow": {"cost": 2}}, world)
+        assert all(arm.score is not None for arm in result.arms)
+        steps = result.arms[1].steps
+        assert f"run {steps:,} steps" in result.verdict
+        assert result.config["recipe"]["total_steps"] == steps

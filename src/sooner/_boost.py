@@ -9,11 +9,12 @@ from torch.optim import Optimizer
 from sooner.autotune.autotuner import Autotuner
 from sooner.config.files import ConfigSource
 from sooner.distributed.ranks import announcing_errors
-from sooner.errors import real_number, whole_number
+from sooner.errors import ConfigError, ConfigTypeError, real_number, whole_number
 from sooner.methods import Method
 from sooner.planning import plan
 from sooner.run import Run
 from sooner.runtime.core import Runtime, runtime_of
+from sooner.runtime.epochs import Epochs
 from sooner.runtime.support import unwrapped
 
 
@@ -27,6 +28,8 @@ def boost(
     skip: Iterable[str] = (),
     total_steps: int | None = None,
     total_seconds: float | None = None,
+    epochs: float | None = None,
+    loader: Iterable[Any] | None = None,
     pretrained: bool | None = None,
     example: Any = None,
     clip_norm: float | None = None,
@@ -48,6 +51,8 @@ def boost(
         skip: Names of methods to leave out.
         total_steps: The number of updates that the loop will make.
         total_seconds: The time that the loop may take from this call on. See `Run.finished`.
+        epochs: How often the loop goes through `loader`, in place of `total_steps`.
+        loader: The training `DataLoader`. Its workers are autotuned, and its batches stay the same.
         pretrained: Whether the weights are trained already. By default they are examined.
         example: One input of the model. Without it, the first training batch is used.
         clip_norm: The largest gradient norm of an update, after accumulation.
@@ -67,6 +72,13 @@ def boost(
             total_steps = whole_number("total_steps", total_steps, minimum=1)
         if total_seconds is not None:
             total_seconds = real_number("total_seconds", total_seconds)
+        if loader is not None and not isinstance(loader, Iterable):
+            raise ConfigTypeError(f"loader must be the loop's DataLoader, got {loader!r:.60}.")
+        if epochs is not None and total_steps is not None:
+            raise ConfigError(
+                "epochs and total_steps both give the run's length. Pass one of them."
+            )
+        length = None if epochs is None else Epochs(real_number("epochs", epochs), loader)
         planned = plan(level, config, methods, skip, pretrained, clip_norm)
         settings = planned.resolved.config
         runtime = Runtime(
@@ -78,6 +90,8 @@ def boost(
             total_seconds=total_seconds,
             pretrained=planned.pretrained,
             example=example,
+            loader=loader,
+            epochs=length,
             seed=whole_number("seed", seed),
             bucket_starts=settings.common.gradient_split_groups,
         )

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 _PR_SET_PDEATHSIG = 1
 
@@ -25,6 +26,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text + "\n", "utf-8", errors="backslashreplace")
+
+
+def imported_files(folder: Path) -> list[Path]:
+    """Those in and under `folder` that are not part of an installed package."""
+    modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    names = (vars(module).get("__file__") for module in modules)
+    paths = (Path(name) for name in names if isinstance(name, str) and name.startswith(str(folder)))
+    return [path for path in paths if "site-packages" not in path.parts]
 
 
 def die_with_parent() -> None:

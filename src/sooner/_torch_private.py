@@ -1,11 +1,14 @@
 """Every use of a private torch API. tests/test_torch_private.py checks each one."""
 
+import copy
 import functools
+import gc
 import os
 import sys
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
+from torch.utils.data import DataLoader
 
 from sooner._versions import abandon_fsdp_pass, fsdp_parameter_groups, groups_held_by, root_mesh
 
@@ -204,6 +208,103 @@ def hooks_without_fsdp(module: nn.Module) -> dict[str, Any]:
         )
         for table in ("_forward_pre_hooks", "_forward_hooks")
     }
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class LoaderIterator:
+    """The inside of a `DataLoader`'s iterator, which it does not keep alive."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator: Any = weakref.proxy(iterator)
+        self._next_data = type(iterator)._next_data
+        self.indices: Iterator[Any] = iterator._sampler_iter
+        self.seed: int = iterator._base_seed
+        self.delivered: int = iterator._num_yielded
+
+    def route(self, source: Callable[[], Any]) -> None:
+        self._iterator._next_data = source
+
+    def next_of_its_own(self) -> Any:
+        return self._next_data(self._iterator)
+
+    def withhold_indices(self) -> None:
+        self._iterator._sampler_iter = iter(())
+
+    def fetch(self, indices: Any) -> Any:
+        """For an iterator without workers."""
+        batch = self._iterator._dataset_fetcher.fetch(indices)
+        if self._iterator._pin_memory:
+            return torch.utils.data._utils.pin_memory.pin_memory(batch)
+        return batch
+
+
+class _IteratorSource:
+    """Stands in for one loader's `_get_iterator`. Deep copies and pickles get the original."""
+
+    def __init__(self, loader: DataLoader[Any], around: Callable[[Any], Any]) -> None:
+        self.loader, self.around = loader, around
+
+    def __call__(self) -> Any:
+        return self.around(lambda: DataLoader._get_iterator(self.loader))
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.loader, "_get_iterator")
+
+
+def intercept_iterators(loader: DataLoader[Any], around: Callable[[Any], Any]) -> Callable[[], Any]:
+    """`around` gets the function that makes an iterator. Returns what undoes it."""
+    source = vars(loader)["_get_iterator"] = _IteratorSource(loader, around)
+    return lambda: vars(loader).get("_get_iterator") is source and vars(loader).pop("_get_iterator")
+
+
+def running_iterator(loader: Any) -> Any:
+    """One that is going through `loader`, which does not know its iterators."""
+    if (sampler := getattr(loader, "_index_sampler", None)) is None:
+        return None
+    kind = torch.utils.data.dataloader._BaseDataLoaderIter
+    iterators = (found for found in gc.get_objects() if issubclass(type(found), kind))
+    own = (found for found in iterators if vars(found).get("_index_sampler") is sampler)
+    return max(own, key=batches_drawn, default=None)
+
+
+def batches_drawn(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def is_intercepted(loader: Any) -> bool:
+    return isinstance(getattr(loader, "_get_iterator", None), _IteratorSource)
+
+
+def has_own_iterator(loader: DataLoader[Any]) -> bool:
+    names = ("__iter__", "_get_iterator")
+    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
+
+
+def workerless_iterator(loader: DataLoader[Any]) -> Any:
+    """It draws the random numbers that an iterator with workers draws."""
+    twin = copy.copy(loader)
+    vars(twin).update(num_workers=0, timeout=0, pin_memory=False)
+    iterator = DataLoader._get_iterator(twin)
+    iterator._reset(twin)
+    return iterator
+
+
+def unwatched_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    """`iter` of a loader with persistent workers, past whatever has wrapped `__iter__`."""
+    if loader._iterator is None:
+        loader._iterator = loader._get_iterator()
+    else:
+        loader._iterator._reset(loader)
+    return loader._iterator
+
+
+def stop_workers(loader: Any) -> None:
+    if loader._iterator is not None:
+        loader._iterator._shutdown_workers()
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:

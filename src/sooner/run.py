@@ -11,10 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sooner.autotune.method import Autotuned
 from sooner.errors import ConfigError
-from sooner.methods import Averaging
+from sooner.methods import Averaging, Loader
 from sooner.methods.fewer_steps.advice import advice_on_steps
 from sooner.runtime.core import Runtime
 from sooner.runtime.method import STATUS
+from sooner.summary import loader_of, summarize_run
 
 _REPORT_WIDTH = 100
 
@@ -105,16 +106,23 @@ class Run:
             "advice": self._advice(),
         }
 
+    def summary(self) -> str:
+        """Three lines: what was gained, where the time goes now, and what to try next."""
+        return summarize_run(self._runtime, self._level)
+
     def report(self) -> str:
-        """What was applied, what was skipped and why, and what autotuning measured."""
+        """The summary, then what was applied, what was skipped and why, and what was measured."""
         runtime, removed = self._runtime, ", removed" if self._runtime.is_removed else ""
-        lines = [f"sooner, level {self._level!r}: {self.updates} updates{removed}"]
+        lines = [self.summary(), f"sooner, level {self._level!r}: {self.updates} updates{removed}"]
         lines += method_lines(self)
         for sentence in self._advice():
             lines += textwrap.wrap(sentence, _REPORT_WIDTH)
         tuned = [m for m in runtime.methods if isinstance(m, Autotuned) and m.applied is not None]
         if tuned:
-            pins = json.dumps({method.name: {"use": method.kept} for method in tuned})
+            chosen = {method.name: {"use": method.kept} for method in tuned}
+            if (loader := loader_of(runtime)) is not None and loader.feed is not None:
+                chosen[loader.name] = loader.pin
+            pins = json.dumps(chosen)
             lines += ["To repeat these choices without autotuning, save this as the config:", pins]
         return "\n".join(lines)
 
@@ -146,13 +154,24 @@ class Run:
         return f"Run(level={self._level!r}, applied={self.applied}, updates={self.updates})"
 
 
-def method_lines(run: Run, but: str = "") -> list[str]:
+def runtime_behind(run: Run) -> Runtime:
+    return run._runtime
+
+
+def changing_methods(run: Run) -> list[str]:
+    """Those at work that change more than speed."""
+    methods = runtime_behind(run).methods
+    return [m.name for m in methods if m.applied and not isinstance(m, Autotuned | Loader)]
+
+
+def method_lines(run: Run, but: str = "", *, only_applied: bool = False) -> list[str]:
     methods, lines = run.as_dict()["methods"], []
     methods.pop(but, None)
+    methods = {name: m for name, m in methods.items() if name in run.applied or not only_applied}
     name_width = max(map(len, methods), default=0)
     for name, entry in sorted(methods.items(), key=lambda item: item[1]["status"]):
         start = f"  {entry['status']}  {name:{name_width}}  "
         lines += textwrap.wrap(
             entry["detail"], _REPORT_WIDTH, initial_indent=start, subsequent_indent=" " * len(start)
         )
-    return lines or ["  This level and config turn on no method."]
+    return lines if lines or only_applied else ["  This level and config turn on no method."]

@@ -5,14 +5,16 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from sooner.cli import comparing, demo, schema
+from sooner.cli import comparing, demo, run, schema
 from sooner.errors import ConfigError, TaskError, printable
 
 _FAILED_TASK, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 _EXAMPLES = """examples:
+  sooner run train.py --epochs 3
   sooner demo
   sooner explain train.py:task
   sooner compare train.py:task --steps 1000 --goal max --budget 20m
+  sooner compare --steps 20 --goal max --score 'acc=(\\S+)' -- python train.py --epochs {steps}
 
 exit status: 0 for success, 1 if the task failed, 2 for wrong usage"""
 
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"sooner {version('sooner')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (demo, comparing, schema):
+    for module in (run, demo, comparing, schema):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:

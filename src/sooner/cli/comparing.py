@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,17 @@ from sooner.errors import ConfigError, printable
 
 _TASK = """FILE:FUNCTION. The function is task(boost, steps, seed). It calls boost(model,
 optimizer), trains for that many steps on a schedule fitted to them, and returns a score"""
+_COMMAND = "Or, after --, the command of an unedited script, with {steps} and {seed} in it"
 
 
 def _recipe(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
+    if text in values.LEVELS:
+        return text, {"level": text}
     if not equals or not value:
-        raise argparse.ArgumentTypeError(f"must be NAME=CONFIG_FILE or NAME=JSON, got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"must be a level, NAME=CONFIG_FILE or NAME=JSON, got {text!r}"
+        )
     if not value.lstrip().startswith("{"):
         return name, {"config": Path(value).expanduser()}
     try:
@@ -30,16 +36,24 @@ def add_commands(commands: Any) -> None:
     compare = commands.add_parser("compare", help=summary, description=summary)
     compare.set_defaults(run=_compare)
     compare.add_argument("--steps", type=values.count, required=True, help="of the plain run")
+    compare.add_argument("task", nargs="+", help=f"{_TASK}. {_COMMAND}")
+    compare.add_argument(
+        "--score", metavar="PATTERN", help="finds a script's score, as in 'val_acc=([0-9.]+)'"
+    )
+    compare.add_argument(
+        "--short-steps", type=values.count, help="of a script's first run (default: a tenth)"
+    )
     compare.add_argument("--goal", choices=("min", "max"), required=True, help="for the score")
     compare.add_argument(
         "--recipe",
         type=_recipe,
         action="append",
         default=[],
-        metavar="NAME=VALUE",
-        help="""one more recipe: a config file, or boost's arguments, as '{"level": "fast"}'""",
+        metavar="RECIPE",
+        help="""one more recipe: a level such as O1, or a name with a config file or with boost's
+        arguments, as in mine='{"level": "fast"}'""",
     )
-    compare.add_argument("--only", action="store_true", help='leave out "safe", "O1" and "fast"')
+    compare.add_argument("--only", action="store_true", help='leave out "safe" and "fast"')
     compare.add_argument("--seeds", type=values.count, default=3, help="(default: 3)")
     compare.add_argument("--budget", type=values.seconds, help="the most time to spend, as 20m")
     compare.add_argument(
@@ -55,8 +69,8 @@ def add_commands(commands: Any) -> None:
     explain.add_argument(
         "--steps", type=values.count, default=1000, help="of your usual run (default: 1000)"
     )
+    explain.add_argument("task", help=_TASK)
     for command in (compare, explain):
-        command.add_argument("task", help=_TASK)
         command.add_argument(
             "--timeout", type=values.seconds, help="after which a run counts as hung"
         )
@@ -73,11 +87,13 @@ def _compare(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
         raise ConfigError("--only leaves no recipe. Add one with --recipe.")
     options = {
         key: getattr(arguments, key)
-        for key in ("steps", "goal", "seeds", "budget", "timeout", "out")
+        for key in ("steps", "goal", "seeds", "budget", "timeout", "out", "score", "short_steps")
     }
+    is_script = len(arguments.task) > 1 or arguments.score is not None
+    task = arguments.task if is_script else arguments.task[0]
     try:
         recipes = own if arguments.only else DEFAULT_RECIPES | own
-        comparison = api.compare(arguments.task, recipes=recipes, progress=True, **options)
+        comparison = api.compare(task, recipes=recipes, progress=True, **options)
     except KeyboardInterrupt:
         print("sooner: stopped. The same command goes on from the finished runs.", file=sys.stderr)
         raise
@@ -85,9 +101,21 @@ def _compare(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
     print(printable(f"Report: {arguments.out / api.REPORT_NAME}"))
     if comparison.config is not None:
         path = str(arguments.out / api.CONFIG_NAME)
-        print(printable(f"To use it: sooner.boost(model, optimizer, config={path!r})"))
+        use = f"sooner.boost(model, optimizer, config={path!r})"
+        if is_script:
+            steps = next(arm.steps for arm in comparison.arms if arm.name == comparison.best)
+            use = _boosted_command([word.replace("{steps}", str(steps)) for word in task], path)
+        print(printable(f"To use it: {use}"))
     recipe_arms = [arm for arm in comparison.arms if arm.name in recipes]
     return int(all(arm.outcome.startswith("failed") for arm in recipe_arms))
+
+
+def _boosted_command(words: list[str], config: str) -> str:
+    ours = ["sooner", "run", "--config", config]
+    words = [word.replace("{seed}", "0") for word in words]
+    if Path(words[0]).name.startswith("python") and (words[1] == "-m" or words[1][:1] != "-"):
+        return shlex.join([*ours, *words[1:]])
+    return f"start the script with {shlex.join(ours)}, at the length above"
 
 
 def _explain(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:

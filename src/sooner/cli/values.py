@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+LEVELS = ("safe", "fast", "O0", "O1", "O2")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _UNITS = {"h": 3600, "m": 60, "min": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*(h|min|m|s)\s*"

@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, Protocol
 
 from sooner.comparing.comparison import FILE_NAME, Comparison
-from sooner.comparing.measuring import measure
-from sooner.comparing.processes import Processes
 from sooner.comparing.recipes import PLAIN, Recipe, as_config
 from sooner.comparing.study import OutOfTime
-from sooner.comparing.tasks import TaskSource, digest_of
+from sooner.comparing.tasks import digest_of
 from sooner.comparing.trials import Trial
 from sooner.errors import ConfigError
 
@@ -20,12 +19,26 @@ from sooner.errors import ConfigError
 _HUNG_AFTER_RUNS, _HUNG_AFTER_SECONDS, _COMPILATION_SECONDS = 10, 20, 600
 
 
-def open_comparison(source: TaskSource, steps: int, goal: str, folder: Path | None) -> Comparison:
+class Subject(Protocol):
+    """A task or a script, and the way to run it."""
+
+    label: str
+    # What must stay the same for earlier runs to count: a digest, and the files known so far.
+    identity: str
+    files: list[Path]
+
+    def measure(
+        self, recipe: Recipe, steps: int, seed: int, timeout: float | None
+    ) -> dict[str, Any]:
+        """The fields of a `Trial`, and perhaps "sources" and "timed_out"."""
+
+
+def open_comparison(source: Subject, steps: int, goal: str, folder: Path | None) -> Comparison:
     """With the runs that `folder` holds, unless what they measured has changed since."""
     setting = {"task": source.identity, "machine": platform.node()}
     setting |= {name: version(name) for name in ("torch", "sooner")}
     comparison = Comparison(source.label, steps, goal, setting=setting)
-    comparison.sources = {str(source.file): digest_of(source.file)}
+    comparison.sources = {str(file): digest_of(file) for file in source.files}
     if folder is None or not (path := folder / FILE_NAME).exists():
         return comparison
     earlier = Comparison.load(path)
@@ -35,6 +48,7 @@ def open_comparison(source: TaskSource, steps: int, goal: str, folder: Path | No
     ]
     if not changes:
         comparison.sources |= earlier.sources
+        comparison.setting = earlier.setting
         # A failure may have been the machine's, so such a run is made again.
         comparison.runs = [run for run in earlier.runs if run.error is None]
     elif earlier.runs:
@@ -49,12 +63,12 @@ class Ledger:
     def __init__(
         self,
         comparison: Comparison,
-        processes: Processes,
+        subject: Subject,
         folder: Path | None,
         budget: float | None,
         timeout: float | None,
     ) -> None:
-        self._comparison, self._processes, self._folder = comparison, processes, folder
+        self._comparison, self._subject, self._folder = comparison, subject, folder
         self._deadline, self._timeout = time.monotonic() + (budget or math.inf), timeout
         self.announce: Callable[[str], None] = lambda text: None
 
@@ -73,8 +87,8 @@ class Ledger:
         self.announce(f"{name}, {steps:,} steps, seed {seed}")
         limit, start = self._limit(name, steps, config), time.monotonic()
         timeout = min(limit, self.seconds_left)
-        answer = self._processes.call(
-            measure, recipe, steps, seed, timeout=None if timeout == math.inf else max(timeout, 0)
+        answer = self._subject.measure(
+            recipe, steps, seed, None if timeout == math.inf else max(timeout, 0)
         )
         if answer.pop("timed_out", False) and timeout < limit:
             raise OutOfTime

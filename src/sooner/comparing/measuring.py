@@ -14,13 +14,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner._boost import boost
-from sooner.autotune.method import Autotuned
 from sooner.comparing.recipes import Recipe
 from sooner.comparing.tasks import Task, TaskSource, sources_beside
 from sooner.comparing.worker import Misuse
 from sooner.graph.randomness import Generators
-from sooner.optim.accelerate import unprepared
-from sooner.run import Run
+from sooner.run import Run, changing_methods, runtime_behind
 from sooner.runtime.core import runtime_of
 
 # A loop that rounds to whole epochs or loses updates to overflows may be off by this much.
@@ -46,9 +44,12 @@ class Booster:
             )
         if not self.runs:
             self._started = _now()
+        own.pop("epochs", None)  # the length is the comparison's to choose
         options = {"seed": self._seed, **own, **self._recipe, "total_steps": self._steps}
-        self.runs.append((boost(model, optimizer, **options), optimizer))
-        unprepared(optimizer).register_step_post_hook(lambda own, *_: self.steps_seen.update([own]))
+        run = boost(model, optimizer, **options)
+        first = runtime_behind(run).attachment.optimizers[0]
+        self.runs.append((run, first))
+        first.register_step_post_hook(lambda own, *_: self.steps_seen.update([own]))
         return self.runs[-1][0]
 
     @property
@@ -118,7 +119,9 @@ def measure(
         "score": score,
         "seconds": seconds,
         "applied": list(dict.fromkeys(method.name for method in methods)),
-        "changing": list(dict.fromkeys(m.name for m in methods if not isinstance(m, Autotuned))),
+        "changing": list(
+            dict.fromkeys(name for run, _ in booster.runs for name in changing_methods(run))
+        ),
         "report": "\n\n".join(run.report() for run, _ in booster.runs),
         "history": booster.history,
         "sources": sources_beside(source.file) | sources,

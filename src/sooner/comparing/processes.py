@@ -18,7 +18,7 @@ from sooner.comparing.tasks import TaskSource
 from sooner.errors import ConfigError, summarize
 
 _COMMAND = [sys.executable, "-P", "-c", f"from {worker.__name__} import main; main()"]
-_KEPT_OUTPUT = 4000
+KEPT_OUTPUT = 4000
 
 
 class Processes:
@@ -56,8 +56,12 @@ class Processes:
                 if answer.get("is_usage"):
                     raise ConfigError(answer["error"])
                 return answer
-            output = (folder / worker.LOG).read_bytes()[-_KEPT_OUTPUT:].decode(errors="replace")
-        return {"error": _cause(status, timeout), "traceback": output, "timed_out": status is None}
+            output = (folder / worker.LOG).read_bytes()[-KEPT_OUTPUT:].decode(errors="replace")
+        return {
+            "error": cause_of_end(status, timeout),
+            "traceback": output,
+            "timed_out": status is None,
+        }
 
     def _started(self, folder: Path, timeout: float | None) -> int | None:
         with (
@@ -96,7 +100,7 @@ class Processes:
         return status if has_ended else None
 
 
-def _cause(status: int | None, timeout: float | None) -> str:
+def cause_of_end(status: int | None, timeout: float | None) -> str:
     if status is None:
         return f"it did not end within {timeout:.0f} s. If it only needs longer, raise the timeout"
     if status == -9:

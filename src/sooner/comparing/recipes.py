@@ -15,8 +15,10 @@ Recipe = dict[str, Any]
 
 PLAIN, EQUAL_TIME = "plain", "equal time"
 PLAIN_RECIPE: Recipe = {"level": "O0"}
-DEFAULT_RECIPES: dict[str, Recipe] = {level: {"level": level} for level in ("safe", "O1", "fast")}
-_SET_BY_COMPARE = ("model", "optimizer", "total_steps", "total_seconds", "seed")
+DEFAULT_RECIPES: dict[str, Recipe] = {level: {"level": level} for level in ("safe", "fast")}
+# Earlier releases compared it unasked, so a folder that holds its runs goes on with it.
+O1_RECIPE: Recipe = {"level": "O1"}
+_SET_BY_COMPARE = ("model", "optimizer", "total_steps", "total_seconds", "seed", "epochs", "loader")
 
 
 def checked_recipes(recipes: Any) -> dict[str, Recipe]:

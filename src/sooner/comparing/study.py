@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from sooner.comparing.curves import Curve, Gain, Point, fit, gain_of, is_clearly_positive
@@ -18,6 +18,8 @@ _LONGEST, _SHORTEST = 2, 1 / 32
 _LEAST_GAIN = 1.03
 # A recipe that is estimated to take this much longer than the best is not searched further.
 _CLEARLY_SLOWER = 1.3
+# A winner whose confirmed length is further off than this is confirmed again at the right one.
+_LENGTH_TOLERANCE = 0.05
 # On the time that the search leaves for the leader's test.
 _MARGIN = 1.15
 
@@ -221,9 +223,20 @@ class Study:
     def _confirm(self) -> None:
         leader = self.leader
         assert leader is not None
+        steps, share = self.length_for(leader), self._seconds_for(leader) / self.plain_seconds
+        self._run_on_new_seeds(leader, steps, share)
+        if self.winner is None or leader.gain is None:
+            return
+        # The verdict advises only a length that has been run.
+        if abs((matching := self._bounded(leader.gain.steps)) / steps - 1) > _LENGTH_TOLERANCE:
+            again = replace(leader, confirmations=[])
+            self._run_on_new_seeds(again, matching, 1 / leader.gain.ratio)
+            leader.confirmations, leader.gain = again.confirmations, again.gain
+            leader.state = again.state
+
+    def _run_on_new_seeds(self, leader: Candidate, steps: int, share_of_time: float) -> None:
         assert leader.curve is not None
-        steps = self.length_for(leader)
-        equal_steps = max(1, round(self.steps * self._seconds_for(leader) / self.plain_seconds))
+        equal_steps = max(1, round(self.steps * share_of_time))
         for seed in range(self._seeds, self._seeds + self._new_seeds):
             plain = self._run_plain(self.steps, seed)
             trial = self._runner.run(leader.name, leader.recipe, steps, seed, 0.0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from sooner._system import imported_files
 from sooner.errors import ConfigError, ConfigTypeError, suggest, summarize
 
 Task = Callable[[Callable[..., Any], int, int], float]
@@ -140,13 +141,5 @@ def digest_of(path: str | Path) -> str:
 
 def sources_beside(file: Path) -> dict[str, str]:
     """The digests of the task's file, and of the imported files in and under its folder."""
-    files = (
-        vars(module).get("__file__")
-        for module in list(sys.modules.values())
-        if inspect.ismodule(module)
-    )
-    paths = (
-        Path(name) for name in files if isinstance(name, str) and name.startswith(str(file.parent))
-    )
-    own = {file, *(path for path in paths if "site-packages" not in path.parts)}
+    own = {file, *imported_files(file.parent)}
     return {str(path): digest_of(path) for path in sorted(own)}

@@ -1,6 +1,6 @@
 """Puts a finished study into words and rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from sooner.comparing.comparison import Arm, Comparison
@@ -11,7 +11,8 @@ from sooner.comparing.trials import Trial
 _NO_WINNER = "No recipe wins by more than the noise"
 
 
-def conclude(study: Study, comparison: Comparison) -> None:
+def conclude(study: Study, comparison: Comparison, updates_in: Callable[[int], int] = int) -> None:
+    """`updates_in` turns a length in a script's own unit into updates."""
     leader, winner = study.leader, study.winner
     comparison.verdict, comparison.notes = _verdict(study), comparison.notes + study.unsettled
     plain = [run for _, run, _ in leader.confirmations] if leader else []
@@ -27,7 +28,9 @@ def conclude(study: Study, comparison: Comparison) -> None:
         comparison.best, comparison.gain = winner.name, gain.ratio
         comparison.interval = (gain.low, gain.high)
         if fits_a_config(winner.recipe):
-            comparison.config = as_config(winner.recipe, gain.steps)
+            comparison.config = as_config(
+                winner.recipe, updates_in(winner.confirmations[0][0].steps)
+            )
         else:
             comparison.notes.append(
                 "The winner has a method of your own, which no config can hold."
@@ -59,8 +62,9 @@ def _verdict(study: Study) -> str:
     times = f"{gain.ratio:.{digits}f}× sooner ({gain.low:.{digits}f}–{gain.high:.{digits}f}×)"
     if study.winner is None:
         return f"{_NO_WINNER}: {leader.name} is {times} on new seeds. More seeds would narrow that."
-    advice = f"run {gain.steps:,} steps instead of {study.steps:,}"
-    if gain.steps == study.steps:
+    steps = leader.confirmations[0][0].steps
+    advice = f"run {steps:,} steps instead of {study.steps:,}"
+    if steps == study.steps:
         advice = f"keep your {study.steps:,} steps"
     return f"{leader.name} reaches the same score {times}; {advice}."
 
@@ -91,7 +95,8 @@ def _arm(study: Study, candidate: Candidate) -> Arm:
     if all(point.lead < 0 for point in candidate.points):
         longest = max(candidate.trials, key=lambda trial: trial.steps)
         return Arm(name, f"below plain in {runs}", longest.steps, longest.seconds, longest.score)
-    outcome = f"{'dropped after' if candidate.state == 'dropped' else 'estimated from'} {runs}"
+    outcome = f"gain estimated from {runs}{'; dropped' * (candidate.state == 'dropped')}"
+    near = min(candidate.trials, key=lambda trial: abs(trial.steps - curve.steps))
     return Arm(
-        name, outcome, round(curve.steps), curve.seconds, None, study.plain_seconds / curve.seconds
+        name, outcome, near.steps, near.seconds, near.score, study.plain_seconds / curve.seconds
     )

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from sooner.comparing import plot, terminal
 from sooner.comparing.comparison import Arm, Comparison
+from sooner.comparing.functions import Function
 from sooner.comparing.ledger import Ledger, open_comparison
 from sooner.comparing.measuring import Booster
-from sooner.comparing.processes import Processes
 from sooner.comparing.recipes import EQUAL_TIME, PLAIN, PLAIN_RECIPE, Recipe
 from sooner.comparing.tasks import TaskSource
 from sooner.comparing.trials import Trial
@@ -61,11 +61,11 @@ def run_demo(data_path: Path | None, steps: int, plot_path: Path, level: str = "
 
 
 def _race(data: Dataset, steps: int, level: str) -> Comparison:
-    source = TaskSource.from_function(functools.partial(_task, data))
-    comparison = open_comparison(source, steps, "max", None)
+    task = Function(TaskSource.from_function(functools.partial(_task, data)))
+    comparison = open_comparison(task, steps, "max", None)
     share = share_of_usual_steps(["muon", "progressive_freezing"] if level == "fast" else [])
-    with Processes(source) as processes, terminal.progress(lambda: None) as announce:
-        ledger = Ledger(comparison, processes, None, None, None)
+    with task.processes, terminal.progress(lambda: None) as announce:
+        ledger = Ledger(comparison, task, None, None, None)
         ledger.announce = announce
 
         def run(name: str, recipe: Recipe, length: float) -> Trial:

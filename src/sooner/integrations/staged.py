@@ -109,7 +109,7 @@ class StagedBoost:
         done = {outcome[0]: _DoneEarlier(*outcome) for outcome in self._operated.get(model, ())}
         options["methods"] = [*({m.name: m for m in options.get("methods", ())} | done).values()]
         options["skip"] = skip + ["compile"] * habits.compiles
-        if habits.steps and options.get("total_steps") is None:
+        if habits.steps and options.get("total_steps") is None and options.get("epochs") is None:
             accumulation = methods.get("grad_accumulation")
             window = max(1, accumulation.window) if isinstance(accumulation, Accumulation) else 1
             options["total_steps"] = max(1, habits.steps // window)

@@ -18,6 +18,7 @@ from sooner.methods.same_maths.tf32 import TF32 as TF32
 from sooner.methods.same_maths.cudnn_autotune import CudnnAutotune as CudnnAutotune
 from sooner.methods.same_maths.dropout import Dropout as Dropout
 from sooner.methods.same_maths.allocator import Allocator as Allocator
+from sooner.methods.same_maths.loader import Loader as Loader
 from sooner.methods.same_maths.fused_optimizer import FusedOptimizer as FusedOptimizer
 from sooner.methods.same_maths.cuda_graphs import CudaGraphs as CudaGraphs
 from sooner.methods.same_maths.compilation import Compile as Compile

@@ -31,6 +31,7 @@ class Attachment:
     wrappings: Wrappings
     seed: int = 0
     example: Any = None
+    loader: Any = None
     is_sharded: bool = False
     is_compiled_by_user: bool = False
     # Whether the run began with trained weights, and why. Later, any model looks trained.

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from sooner.errors import ConfigError, warn
+from sooner.runtime.epochs import Epochs
 
 # Rank 0's clock is broadcast at this many points of a run, since each makes the ranks wait.
 _CLOCK_READINGS = 400
@@ -53,7 +54,10 @@ class Budget:
 
 
 class BudgetKeeper:
-    def __init__(self, total_steps: int | None, total_seconds: float | None) -> None:
+    def __init__(
+        self, total_steps: int | None, total_seconds: float | None, epochs: Epochs | None = None
+    ) -> None:
+        self.epochs, total_steps = epochs, epochs.updates if epochs else total_steps
         self.budget, self._warned = Budget(total_steps, total_seconds), False
         self.restart(updates=0, seconds=0.0)
 
@@ -62,7 +66,15 @@ class BudgetKeeper:
         self._origin = perf_counter() - seconds
         self._next_reading = updates + 1
 
+    def fit_to_epochs(self, least_batches_per_update: int = 1) -> None:
+        if (epochs := self.epochs) is not None:
+            epochs.batches_per_update = max(epochs.batches_per_update, least_batches_per_update)
+            self.budget = replace(self.budget, total_steps=epochs.updates)
+
     def count_update(self, broadcast: Callable[[Any], Any], is_followed: bool) -> None:
+        if self.epochs is not None and not self.epochs.is_counted:
+            self.epochs.note_update()
+            self.fit_to_epochs()
         old = self.budget
         if is_followed and old.progress >= 1 and not self._warned:
             self._warned = True

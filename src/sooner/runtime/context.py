@@ -76,6 +76,11 @@ class Context:
         return self._attachment.example
 
     @property
+    def loader(self) -> Any:
+        """What the user passed as `loader`."""
+        return self._attachment.loader
+
+    @property
     def is_sharded(self) -> bool:
         return self._attachment.is_sharded
 

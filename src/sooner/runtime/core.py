@@ -20,6 +20,7 @@ from sooner.optim.optimizers import OptimizerWrapper, require_optimizer
 from sooner.runtime.attachment import Attachment
 from sooner.runtime.budget import Budget, BudgetKeeper
 from sooner.runtime.context import Context
+from sooner.runtime.epochs import Epochs
 from sooner.runtime.events import EntryPoint
 from sooner.runtime.late_optimizers import LateOptimizers
 from sooner.runtime.lineup import Lineup, Supervise
@@ -62,6 +63,8 @@ class Runtime:
         total_seconds: float | None = None,
         pretrained: bool | None = None,
         example: Any = None,
+        loader: Any = None,
+        epochs: Epochs | None = None,
         seed: int = 0,
         bucket_starts: int | Sequence[int] | None = None,
     ) -> None:
@@ -77,11 +80,12 @@ class Runtime:
         self.attachment = attachment = Attachment(
             model,
             list(dict.fromkeys(map(unprepared, given))),
-            BudgetKeeper(total_steps, total_seconds),
+            BudgetKeeper(total_steps, total_seconds, epochs),
             self.ranks,
             Wrappings(model),
             seed=seed,
             example=example,
+            loader=loader,
             is_sharded=bool(sharded),
             is_compiled_by_user=is_compiled,
             pretrained=None if pretrained is None else (pretrained, "as you said"),
@@ -128,6 +132,7 @@ class Runtime:
             method.context = Context(attachment, lineup, self.reducer, owner)
             method.applied, method.detail, method.failure = None, Method.detail, None
             method.set_up()
+        attachment.keeper.fit_to_epochs(lineup.calls_per_update)
         self.reducer.set_up(self.cleanup)
         for optimizer in given:
             self.cleanup.callback(renew_step, optimizer)

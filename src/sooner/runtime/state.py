@@ -4,7 +4,8 @@ Format 1, under the key "sooner" of the first parameter group:
 
     {"version": 1, "state": ({"updates": int, "trains_in_eval": bool, "methods": {name: {...}}},)}
 
-Beside "updates" there may be "seconds", the time spent of a budget in seconds, and "pretrained",
+Beside "updates" there may be "batches_per_update", for a length in epochs,
+"seconds", the time spent of a budget in seconds, and "pretrained",
 a pair of the verdict on the first weights and its reason.
 
 Distributed Checkpoint drops extra top-level keys but keeps those of a group. It would also drop
@@ -67,6 +68,8 @@ class StateCarrier:
             "trains_in_eval": attachment.trains_in_eval,
             "methods": {method.name: method.state_dict() for method in self._lineup.methods},
         }
+        if (epochs := attachment.keeper.epochs) is not None:
+            state["batches_per_update"] = epochs.batches_per_update
         state_dict["param_groups"][0][KEY] = {"version": VERSION, "state": (state,)}
 
     def _take_out(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -116,6 +119,7 @@ class StateCarrier:
         attachment = self._attachment
         attachment.keeper.restart(state["updates"], state.get("seconds", 0.0))
         attachment.overflows = Overflows()
+        attachment.keeper.fit_to_epochs(state.get("batches_per_update", 1))
         attachment.pretrained = state.get("pretrained") or attachment.pretrained
         attachment.trains_in_eval = state["trains_in_eval"]
         self._restart()

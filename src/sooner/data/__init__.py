@@ -1,0 +1,1 @@
+"""Finds how a `DataLoader` is quickest, while its batches and their order stay the same."""

@@ -1,0 +1,40 @@
+"""Finds the `DataLoader` that a loop is going through."""
+
+import functools
+import weakref
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+# Each iterator's loader, the newest last.
+_iterators: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()
+_is_noting = False
+
+
+def is_noting() -> bool:
+    return _is_noting
+
+
+def note_iterators() -> None:
+    global _is_noting
+    begin, _is_noting = DataLoader.__iter__, True
+
+    @functools.wraps(begin)
+    def noting(loader: DataLoader[Any]) -> Any:
+        iterator = begin(loader)
+        # A persistent loader holds its iterator, so the entry would keep both alive.
+        _iterators[iterator] = weakref.proxy(loader) if loader.persistent_workers else loader
+        return iterator
+
+    DataLoader.__iter__ = noting  # type: ignore[method-assign]
+
+
+def inner_loader(loader: Any) -> Any:
+    """The one `DataLoader` inside a wrapper such as Accelerate's, or else `loader`."""
+    inner = [x for x in getattr(loader, "__dict__", {}).values() if isinstance(x, DataLoader)]
+    return inner[0] if len(inner) == 1 else loader
+
+
+def newest_iterator() -> tuple[DataLoader[Any], Any] | None:
+    """With its loader. In a training pass, that is where the batch came from."""
+    return next(((loader, found) for found, loader in reversed(list(_iterators.items()))), None)
