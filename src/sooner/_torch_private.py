@@ -210,11 +210,6 @@ def hooks_without_fsdp(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Grows with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 class LoaderIterator:
     """The inside of a `DataLoader`'s iterator, which it does not keep alive."""
 
