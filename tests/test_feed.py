@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
 
+from sooner._torch_private import stop_workers
 from sooner.data import search as search_module
 from sooner.data.feed import Feed
 from sooner.data.randomness import draws_between, skip_draws
@@ -71,6 +72,7 @@ def epochs(loader, count=3, between=lambda epoch, step: None):
     [
         {"batch_size": 4, "shuffle": True},
         {"batch_size": 4, "shuffle": True, "drop_last": True, "num_workers": 1},
+        {"batch_size": 4, "shuffle": True, "num_workers": 1, "persistent_workers": True},
         {"batch_size": None, "shuffle": True},
         {"batch_sampler": [[3, 1], [7], [2, 2, 9], [4], [5], [6]]},
     ],
@@ -84,10 +86,10 @@ def test_batches_order_and_the_loops_random_numbers_stay(feed, options):
     assert share > 0.8
 
 
-@pytest.mark.parametrize("own", [0, 1])
-def test_the_setting_may_change_at_any_batch(feed, own):
+@pytest.mark.parametrize(("own", "persists"), [(0, False), (1, False), (1, True)])
+def test_the_setting_may_change_at_any_batch(feed, own, persists):
     def build():
-        return DataLoader(Numbers(), 4, shuffle=True, num_workers=own)
+        return DataLoader(Numbers(), 4, shuffle=True, num_workers=own, persistent_workers=persists)
 
     tuned = feed(loader := build(), None)
     plan = {(0, 2): Setting(2), (1, 3): Setting(1, 8), (1, 11): None if not own else Setting(2)}
@@ -97,6 +99,30 @@ def test_the_setting_may_change_at_any_batch(feed, own):
 
     tuned.search.observe = lambda wait, work: None
     assert epochs(loader, between=change)[0] == epochs(build())[0]
+
+
+def test_persistent_workers_are_replaced_and_no_epoch_repeats_its_augmentation(feed):
+    data = Numbers(lambda *_: torch.tensor([torch.rand(()), get_worker_info().num_workers]))
+    loader = DataLoader(data, 10, num_workers=1, persistent_workers=True)
+    before = set(multiprocessing.active_children())
+    next(iter(loader))
+    tuned = feed(loader)
+    noise, workers = np.concatenate([values for values, _ in epochs(loader)[0]]).T
+    assert (len(set(noise)), set(workers)) == (150, {2})
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    tuned.close()
+    assert next(iter(loader))[0][0, 1] == 1
+    stop_workers(loader)
+
+
+def test_persistent_workers_that_hold_an_older_dataset_stay(feed):
+    data = Numbers(lambda self, index: self.shift, shift=0)
+    tuned = feed(loader := DataLoader(data, 25, num_workers=1, persistent_workers=True), None)
+    list(loader)
+    data.shift, tuned.search.setting = 1, Setting(2)
+    assert [values for values, _ in epochs(loader, 1)[0]] == [[0] * 25] * 2
+    assert "dataset.shift, which persistent workers do not see" in tuned.objection
+    stop_workers(loader)
 
 
 def test_two_iterators_and_an_abandoned_epoch(feed):

@@ -18,6 +18,7 @@ from sooner.cli import main
 from sooner.comparing import scores, scripts
 from sooner.errors import ConfigError
 from sooner.script.models import Networks, model_around
+from sooner.script.settings import NO_TRAINING
 
 SOONER = [sys.executable, "-m", "sooner"]
 START = """
@@ -71,7 +72,7 @@ def test_the_script_sees_what_it_sees_under_python(target, folder):
     options = {"input": "typed", "env": {**os.environ, "PYTHONPATH": path}}
     plain, ours = call(sys.executable, *words, **options), call(*SOONER, "run", *words, **options)
     assert (ours.returncode, ours.stdout) == (7, plain.stdout)
-    assert ours.stderr == "sooner: the script trained no model, so nothing was boosted.\n"
+    assert ours.stderr == f"sooner: {NO_TRAINING}, so nothing was boosted.\n"
 
 
 @pytest.mark.parametrize(

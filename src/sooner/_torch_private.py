@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sooner._versions import abandon_fsdp_pass, fsdp_parameter_groups, groups_held_by, root_mesh
 
@@ -219,15 +220,20 @@ class LoaderIterator:
         self.indices: Iterator[Any] = iterator._sampler_iter
         self.seed: int = iterator._base_seed
         self.delivered: int = iterator._num_yielded
+        self.is_wound_down = False
 
     def route(self, source: Callable[[], Any]) -> None:
         self._iterator._next_data = source
+
+    def route_restarts(self, restart: Callable[[Any], Any]) -> None:
+        """A loader with persistent workers keeps one iterator, and restarts it for each epoch."""
+        self._iterator._reset = lambda loader, first_iter=False: restart(loader._iterator)
 
     def next_of_its_own(self) -> Any:
         return self._next_data(self._iterator)
 
     def withhold_indices(self) -> None:
-        self._iterator._sampler_iter = iter(())
+        self._iterator._sampler_iter, self.is_wound_down = iter(()), True
 
     def fetch(self, indices: Any) -> Any:
         """For an iterator without workers."""
@@ -256,12 +262,29 @@ def intercept_iterators(loader: DataLoader[Any], around: Callable[[Any], Any]) -
     return lambda: vars(loader).get("_get_iterator") is source and vars(loader).pop("_get_iterator")
 
 
+def restart_iterator(loader: DataLoader[Any], *, keeps_workers: bool) -> None:
+    """The one that a loader with persistent workers keeps."""
+    kind = type(loader._iterator) if keeps_workers else _BaseDataLoaderIter
+    if not keeps_workers:
+        stop_workers(loader)
+    kind._reset(loader._iterator, loader)  # type: ignore[union-attr,arg-type]
+
+
+def kept_iterator(loader: DataLoader[Any]) -> Any:
+    return loader._iterator
+
+
+def forget_iterator(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
 def running_iterator(loader: Any) -> Any:
     """One that is going through `loader`, which does not know its iterators."""
     if (sampler := getattr(loader, "_index_sampler", None)) is None:
         return None
-    kind = torch.utils.data.dataloader._BaseDataLoaderIter
-    iterators = (found for found in gc.get_objects() if issubclass(type(found), kind))
+    iterators = (
+        found for found in gc.get_objects() if issubclass(type(found), _BaseDataLoaderIter)
+    )
     own = (found for found in iterators if vars(found).get("_index_sampler") is sampler)
     return max(own, key=batches_drawn, default=None)
 
@@ -298,7 +321,7 @@ def unwatched_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def stop_workers(loader: Any) -> None:
-    if loader._iterator is not None:
+    if hasattr(loader._iterator, "_shutdown_workers"):
         loader._iterator._shutdown_workers()
 
 

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
@@ -34,6 +33,8 @@ def clock(device: torch.device) -> float:
 def free_memory(device: torch.device) -> int:
     """In bytes. What torch's own cache holds counts as free."""
     if device.type != "cuda":
+        import psutil  # here, since every script pays for what the core imports
+
         return int(psutil.virtual_memory().available)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached

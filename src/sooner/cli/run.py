@@ -26,7 +26,11 @@ def add_commands(commands: Any) -> None:
     )
     run.set_defaults(run=_run)
     run.add_argument("--level", choices=values.LEVELS, help="(default: safe)")
-    run.add_argument("--total-steps", type=values.count, help="the updates that the script makes")
+    length = run.add_mutually_exclusive_group()
+    length.add_argument(
+        "--total-steps", type=values.count, help="the updates that the script makes"
+    )
+    length.add_argument("--epochs", type=values.count, help="or its passes through its DataLoader")
     run.add_argument("--config", type=Path, help="a JSON, YAML or TOML file")
     run.add_argument(
         "--skip", action="append", metavar="METHOD", help="leave a method out; may be repeated"
@@ -39,7 +43,7 @@ def add_commands(commands: Any) -> None:
 def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     _require_script(words, arguments.is_module)
-    options = {key: getattr(arguments, key) for key in ("level", "total_steps", "skip")}
+    options = {key: getattr(arguments, key) for key in ("level", "total_steps", "epochs", "skip")}
     if arguments.config is not None:
         if not (config := arguments.config.expanduser()).is_file():
             raise ConfigError(f"The config {str(config)!r} does not exist. Give a file's path.")

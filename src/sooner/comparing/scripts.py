@@ -20,7 +20,7 @@ from sooner.comparing.recipes import PLAIN_RECIPE, Recipe, as_config, fits_a_con
 from sooner.comparing.tasks import digest_of
 from sooner.errors import ConfigError, TaskError
 from sooner.script.outcomes import Record
-from sooner.script.settings import Settings
+from sooner.script.settings import NO_TRAINING, Settings
 
 _STEPS, _SEED = "{steps}", "{seed}"
 # Other files on the command line may be the script's own output.
@@ -106,7 +106,7 @@ class Script:
             return {"error": cause_of_end(status, timeout), **failure}
         record = max(records, key=lambda found: (found.updates, found.seconds), default=None)
         if record is None or not record.updates:
-            reason = record.notes[0] if record and record.notes else "the script trained no model"
+            reason = record.notes[0] if record and record.notes else NO_TRAINING
             return {"error": reason, "is_usage": True, **failure}
         try:
             score = scores.score_in(output, self._pattern)

@@ -10,7 +10,9 @@ from sooner.data.randomness import Request
 
 
 class Epoch:
-    def __init__(self, iterator: LoaderIterator, has_torchs_workers: bool) -> None:
+    def __init__(self, iterator: LoaderIterator, has_torchs_workers: bool, restarts: int) -> None:
+        """An iterator that is restarted keeps its seed, so `restarts` tells its epochs apart."""
+        self._seed = iterator.seed + (restarts << 128)
         self.iterator, self.has_torchs_workers = iterator, has_torchs_workers
         self.delivered = iterator.delivered
         self._indices = iterator.indices
@@ -19,7 +21,7 @@ class Epoch:
 
     def read_ahead(self) -> Request:
         """Raises `StopIteration` at the sampler's end."""
-        seed = self.iterator.seed + ((self.delivered + len(self.ahead)) << 64)
+        seed = self._seed + ((self.delivered + len(self.ahead)) << 64)
         self.ahead.append(Request(next(self._indices), seed))
         return self.ahead[-1]
 

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from sooner._torch_private import LoaderIterator, intercept_iterators, workerless_iterator
+from sooner._torch_private import (
+    LoaderIterator,
+    forget_iterator,
+    intercept_iterators,
+    kept_iterator,
+    restart_iterator,
+    stop_workers,
+    workerless_iterator,
+)
 from sooner.data.epoch import Epoch
 from sooner.data.inspection import Inspection
 from sooner.data.randomness import Request, skip_draws
@@ -43,7 +51,12 @@ class Feed:
         self._served: tuple[Epoch, Iterator[Any]] | None = None
         self._forked: Inspection | None = None
         self._next_inspection = self._longest_wait = self._opening = self._left_at = 0.0
+        # For persistent workers of the loader's own: the dataset as they hold it.
+        self._persisted: Inspection | None = None
+        self._restarts, self._has_replaced = 0, False
         self._restore = intercept_iterators(loader, self._begin_epoch)
+        if (kept := kept_iterator(loader)) is not None:
+            self.adopt(kept, has_workers=True)
 
     @property
     def setting(self) -> Setting | None:
@@ -74,26 +87,55 @@ class Feed:
         """An epoch that has begun goes on."""
         self._restore()
         self._stop_workers()
+        if self._has_replaced:
+            forget_iterator(self.loader)
         self.objection = self.objection or reason
 
     def adopt(self, iterator: Any, *, has_workers: bool) -> Epoch:
-        epoch = Epoch(LoaderIterator(iterator), has_workers)
+        epoch = Epoch(LoaderIterator(iterator), has_workers, self._restarts)
         epoch.iterator.route(functools.partial(self._next, epoch))
+        if self.loader.persistent_workers:
+            epoch.iterator.route_restarts(self._restart_epoch)
+            self._persisted = self._persisted or self._inspect()
+            self._has_replaced = not has_workers
         return epoch
 
     def _begin_epoch(self, begin: Any) -> Any:
-        start, replaces_workers = perf_counter(), self.loader.num_workers and self.setting
-        iterator = workerless_iterator(self.loader) if replaces_workers else begin()
-        epoch = self.adopt(iterator, has_workers=self.loader.num_workers > 0 and not self.setting)
+        start, replaces = perf_counter(), bool(self.loader.num_workers and self.setting)
+        iterator = workerless_iterator(self.loader) if replaces else begin()
+        self._open(iterator, replaces, start)
+        return iterator
+
+    def _restart_epoch(self, iterator: Any) -> None:
+        start, replaces = perf_counter(), self._has_replaced or bool(self._checked_setting())
+        self._restarts += 1
+        restart_iterator(self.loader, keeps_workers=not replaces)
+        self._open(iterator, replaces, start)
+
+    def _open(self, iterator: Any, replaces_workers: bool, start: float) -> None:
+        epoch = self.adopt(
+            iterator, has_workers=self.loader.num_workers > 0 and not replaces_workers
+        )
         if replaces_workers:  # torch's would have started the sampler now, which draws its seed
             with contextlib.suppress(StopIteration):
                 epoch.read_ahead()
         self.watch.begin_epoch()
         self._opening = perf_counter() - start
-        return iterator
+
+    def _checked_setting(self) -> Setting | None:
+        """Persistent workers never see a change of the dataset, and new ones would."""
+        present = self._pool.setting if self._pool else None
+        is_changing = not self.objection and self.setting != present
+        if (
+            self._persisted
+            and is_changing
+            and (at := self._inspect().change_since(self._persisted))
+        ):
+            self.objection = f"the loop changes {at}, which persistent workers do not see"
+        return self.setting
 
     def _next(self, epoch: Epoch) -> Any:
-        start, is_first, setting = perf_counter(), not epoch.delivered, self.setting
+        start, is_first, setting = perf_counter(), not epoch.delivered, self._checked_setting()
         must_watch = setting and not self.loader.num_workers and not self.watch.is_done
         had_pool = self._pool is not None and self._pool.setting == setting
         is_usual = not setting or (had_pool and not epoch.has_torchs_workers)
@@ -127,7 +169,10 @@ class Feed:
             try:
                 return epoch.from_torchs_workers(winds_down=setting is not None)
             except StopIteration:
-                epoch.has_torchs_workers = False
+                if not epoch.iterator.is_wound_down:
+                    raise
+                epoch.has_torchs_workers, self._has_replaced = False, self.loader.persistent_workers
+                stop_workers(self.loader)
         epoch.upcoming()
         if self.loader.num_workers:
             return self._from_own_workers(epoch, setting)
@@ -149,7 +194,8 @@ class Feed:
 
     def _from_own_workers(self, epoch: Epoch, setting: Setting | None) -> Any:
         """A loader that was built with workers may need them, so it never goes without."""
-        batches = self._serve(epoch, setting or Setting(self.loader.num_workers))
+        present = self._pool.setting if self._pool else Setting(self.loader.num_workers)
+        batches = self._serve(epoch, setting or present)
         assert batches is not None
         try:
             return next(batches)
@@ -179,7 +225,7 @@ class Feed:
     def _serve(self, epoch: Epoch, setting: Setting) -> Iterator[Any] | None:
         is_new_epoch = self._served is None or self._served[0] is not epoch
         is_due = not self.loader.num_workers and perf_counter() > self._next_inspection
-        if self._forked and (is_new_epoch or is_due):
+        if self._forked and not self._persisted and (is_new_epoch or is_due):
             now = self._inspect()
             if place := now.change_since(self._forked):
                 self._stop_workers()  # they hold the dataset as it was

@@ -117,7 +117,9 @@ def _children(place: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, _CONTAINERS):
         some = enumerate(itertools.islice(value, _OPENED_ITEMS))  # type: ignore[assignment]
         yield from ((f"{place}[{index}]", child) for index, child in some)
-    elif isinstance(value, types.MethodType):
+    if type(value) in (dict, *_CONTAINERS):  # a subclass may have attributes too
+        return
+    if isinstance(value, types.MethodType):
         yield from ((place + ".__self__", value.__self__), (place + "()", value.__func__))
     elif isinstance(value, functools.partial):
         yield from (

@@ -2,12 +2,13 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 # Each iterator's loader, the newest last.
-_iterators: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()
+_iterators: "weakref.WeakKeyDictionary[Any, Callable[[], Any]]" = weakref.WeakKeyDictionary()
 _is_noting = False
 
 
@@ -23,7 +24,8 @@ def note_iterators() -> None:
     def noting(loader: DataLoader[Any]) -> Any:
         iterator = begin(loader)
         # A persistent loader holds its iterator, so the entry would keep both alive.
-        _iterators[iterator] = weakref.proxy(loader) if loader.persistent_workers else loader
+        _iterators.pop(iterator, None)
+        _iterators[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
         return iterator
 
     DataLoader.__iter__ = noting  # type: ignore[method-assign]
@@ -37,4 +39,4 @@ def inner_loader(loader: Any) -> Any:
 
 def newest_iterator() -> tuple[DataLoader[Any], Any] | None:
     """With its loader. In a training pass, that is where the batch came from."""
-    return next(((loader, found) for found, loader in reversed(list(_iterators.items()))), None)
+    return next(((loader(), found) for found, loader in reversed(list(_iterators.items()))), None)

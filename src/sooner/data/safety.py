@@ -21,8 +21,6 @@ def obstacle(loader: Any) -> str | None:
     """What rules tuning out before any batch is seen."""
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is no DataLoader"
-    if loader.persistent_workers:
-        return "it has persistent workers already"
     if has_own_iterator(loader):
         return f"{type(loader).__name__} has its own way to iterate"
     if isinstance(loader.dataset, IterableDataset | MapDataPipe):

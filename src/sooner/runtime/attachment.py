@@ -14,10 +14,11 @@ from sooner.graph.freshness import sign_of_training
 from sooner.optim.optimizers import parameters_of
 from sooner.runtime.budget import BudgetKeeper
 from sooner.runtime.events import StepTimes
+from sooner.runtime.host_reads import HostReads
 from sooner.runtime.overflows import Overflows
 from sooner.runtime.wrappings import Wrappings
 
-_KEPT_STEPS = 64
+_KEPT_STEPS, _KEPT_ENDS = 64, 2048
 
 
 @dataclass(eq=False)
@@ -42,6 +43,9 @@ class Attachment:
     # Set once a loop is seen to train a model that it keeps in evaluation mode.
     trains_in_eval: bool = False
     recent_steps: deque[StepTimes] = field(default_factory=lambda: deque(maxlen=_KEPT_STEPS))
+    # For the summary: when the last updates ended, and what the loop reads from the device.
+    update_ends: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_ENDS))
+    host_reads: HostReads = field(default_factory=HostReads)
     # `cleanup` runs on `remove()`. `rollback`, for surgery, runs only if set-up fails.
     cleanup: ExitStack = field(default_factory=ExitStack)
     rollback: ExitStack = field(default_factory=ExitStack)

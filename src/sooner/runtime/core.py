@@ -46,6 +46,10 @@ def runtime_of(target: nn.Module | Optimizer) -> "Runtime | None":
     return runtime_of(target.optimizer) if isinstance(target, OptimizerWrapper) else None
 
 
+def all_runtimes() -> "set[Runtime]":
+    return {runtime for reference in list(_boosted.values()) if (runtime := reference())}
+
+
 class Runtime:
     """It replaces an earlier one that trains the same weights of the same model.
 

@@ -1,5 +1,7 @@
 """Counts the run's updates, and ends each, however many optimizers take part in it."""
 
+from time import perf_counter
+
 from torch.optim import Optimizer
 
 from sooner.optim.optimizers import parameters_of
@@ -17,6 +19,7 @@ class Updates:
         self._attachment, self._lineup, self._passes = attachment, lineup, passes
         self._steps_of_others = 0
         self._is_end_due = False
+        attachment.cleanup.callback(attachment.host_reads.stop)
         self._followers = [method for method in lineup.methods if method.follows_budget]
         self._listeners = [method for method in lineup.methods if method.listens_to("after_update")]
 
@@ -29,6 +32,8 @@ class Updates:
             self._steps_of_others, self._is_end_due = 0, True
             is_followed = any(method.applied for method in self._followers)
             attachment.keeper.count_update(attachment.ranks.broadcast_between_passes, is_followed)
+            attachment.update_ends.append(perf_counter())
+            attachment.host_reads.note_update(optimizer)
             for method in self._listeners:
                 method.after_update()
         self._passes.stopwatch.end("optimizer")

@@ -11,13 +11,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from sooner._system import die_with_parent, imported_files
+from sooner.data.live import newest_iterator
 from sooner.errors import ConfigError, printable, summarize
 from sooner.script.models import name_of
 from sooner.script.outcomes import Outcome, Record
@@ -35,7 +36,9 @@ _FREE_MODELS, _SECONDS_FOR_ANOTHER = 8, 10
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self.options = settings, settings.options
+        self._settings, self.options = settings, dict(settings.options)
+        # A trainer knows its own length, so it gets the options without this.
+        self._epochs = self.options.pop("epochs", None)
         self.find_length: Callable[[], float] | None = None
         self._outcomes: list[Outcome] = []
         self._reporters: weakref.WeakSet[Reporter] = weakref.WeakSet()
@@ -79,10 +82,21 @@ class Session:
             self.leave_alone(name, "the script makes new models too often for boosting to pay")
         else:
             with self.boosting(name):
-                options = dict(self.options)
-                if self.find_length and 0 < (length := self.find_length()) < float("inf"):
-                    options.setdefault("total_steps", int(length))
-                self.follow(name, boost(model, list(optimizers), **options))
+                self.follow(name, boost(model, list(optimizers), **self._length() | self.options))
+
+    def _length(self) -> dict[str, Any]:
+        if self.find_length and 0 < (length := self.find_length()) < float("inf"):
+            return {"total_steps": int(length)}
+        if self._epochs is None:
+            return {}
+        loader, _ = newest_iterator() or (None, None)
+        with contextlib.suppress(TypeError):
+            if len(loader):  # type: ignore[arg-type]
+                return {"epochs": self._epochs, "loader": loader}
+        self._notes[
+            "--epochs is ignored without a DataLoader that has a length; use --total-steps"
+        ] = None
+        return {}
 
     @contextlib.contextmanager
     def boosting(self, name: str) -> Iterator[None]:

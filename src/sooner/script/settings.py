@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
+NO_TRAINING = "the script trained no model with a torch optimizer"
 _VARIABLE = "SOONER_RUN"
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 

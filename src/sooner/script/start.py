@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 
 from sooner.script.imports import after_import
-from sooner.script.settings import Settings
+from sooner.script.settings import NO_TRAINING, Settings
 from sooner.script.tracebacks import has_crashed, hide_our_frames
 
 
@@ -38,5 +38,5 @@ def _end(settings: Settings) -> None:
     if settings.first_process != os.getpid():
         return
     if not os.path.isdir(settings.folder) and not has_crashed():
-        print("sooner: the script trained no model, so nothing was boosted.", file=sys.stderr)
+        print(f"sooner: {NO_TRAINING}, so nothing was boosted.", file=sys.stderr)
     shutil.rmtree(settings.folder, ignore_errors=True)

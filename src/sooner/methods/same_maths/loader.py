@@ -48,22 +48,26 @@ class Loader(Method):
 
     def set_up(self) -> None:
         self.feed: Feed | None = None
+        # Why the loader is left alone.
+        self.obstacle: str | None = None
         self._loaded: dict[str, Any] = {}
         self._first_count: tuple[int, int] | None = None
         # The script's loader shows itself once the loop is going through it.
-        self.is_for_script = self._is_looking = self.context.loader is None and live.is_noting()
+        given, found = live.inner_loader(self.context.loader), live.newest_iterator()
+        is_running = found is not None and found[0] is given
+        self.is_for_script = self._is_looking = live.is_noting() and (given is None or is_running)
         if not self.use:
             self.applied, self.detail, self._is_looking = False, "turned off", False
-        elif self.context.loader is not None:
-            self._attach(self.context.loader, None)
         elif self._is_looking:
             self.applied, self.detail = False, "the loop takes its batches from no DataLoader"
+        elif given is not None:
+            self._attach(given, None)
         else:
             self.stand_aside("boost was given no loader=")
 
     def _attach(self, loader: Any, iterator: Any) -> None:
-        loader = live.inner_loader(loader)
         if reason := obstacle(loader):
+            self.obstacle = reason
             return self.stand_aside(reason)
         if is_intercepted(loader) and iterator is not None:
             return self.stand_aside("it is tuned along with another model")
@@ -86,6 +90,7 @@ class Loader(Method):
             self._first_count = feed.batches, self.context.updates
             feed.device = device_of(self.context.model)
         if feed.objection:
+            self.obstacle = feed.objection
             self.stand_aside(feed.objection)
         elif feed.pinned:
             self.report_applied(f"{self._described(feed.pinned)}, as the config says")

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import filelock
 import numpy as np
 import torch
 from torch import Tensor
@@ -57,6 +56,8 @@ def _build_once(
     # Every worker checks every file, so that all raise at once and none waits for the lock.
     for file in files:
         open_snapshot(file, shapes)
+    import filelock  # here, since every script pays for what the core imports
+
     path = path or folder / ".basis" / f"{_digest(files, shapes, n_components)}.npy"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

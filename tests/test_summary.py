@@ -1,0 +1,133 @@
+"""The three lines of `run.summary()`, and a run's length in epochs. No test reads a real clock."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from scripted import Scripted, wide_mlp
+from support import accumulating, sgd
+from torch.utils.data import DataLoader, IterableDataset
+
+import sooner
+from sooner import methods as m
+from sooner.data import feed
+from sooner.errors import ConfigError
+from sooner.runtime import updates
+from sooner.runtime.host_reads import HostReads
+
+X = torch.ones(4, 16)
+
+
+def ticking(monkeypatch, *seconds):
+    """Updates take these times, in turn."""
+    monkeypatch.setattr(
+        updates, "perf_counter", itertools.accumulate(itertools.cycle(seconds)).__next__
+    )
+
+
+def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
+    ticking(monkeypatch, 0.2)
+    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()).train(X, 200)
+    gain, time, advice = loop.run.summary().splitlines()
+    ratio, low, high = map(float, re.findall(r"\d\.\d\d", gain))
+    assert low < ratio == 0.25 / 0.2 < high
+    assert gain.endswith("measured on this run.")
+    assert time == "Time: 200 ms an update; data 25%, forward 50%, backward 0%, optimizer 25%."
+    assert 'level "fast"' in advice
+    assert loop.run.report().startswith(repr(loop.run.summary()))
+
+
+def test_what_happens_every_few_updates_counts_and_one_pause_does_not(monkeypatch):
+    ticking(monkeypatch, *[0.15] * 15, 4.15)
+    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()).train(X, 321)
+    loop.run._runtime.attachment.update_ends[-1] += 3600
+    _, time, advice = loop.run.summary().splitlines()
+    assert 400 <= float(time.split()[1]) <= 425
+    assert "of the time goes to data and the loop's own code" in advice
+
+
+def test_what_was_not_timed_is_not_called_measured():
+    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer("fused"))
+    assert loop.run.summary().startswith("Gain: not measured, since no update has been timed yet.")
+    assert "not measured, since fused_optimizer was not timed" in loop.train(X, 9).run.summary()
+
+
+def test_networks_that_take_turns_are_not_called_data():
+    first, second = (Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()) for _ in range(2))
+    assert "other networks" not in first.train(X, 4).run.summary()
+    for _ in range(4):
+        first.train(X, 1), second.train(X, 1)
+    assert "data and other networks" in first.run.summary()
+
+
+def test_a_starved_loop_is_told_why_its_loader_is_left_alone(monkeypatch):
+    now = [0.0]
+    for module in (feed, updates):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+
+    class Slow(list):
+        def __getitem__(self, index):
+            now[0] += 1
+            return X[0]
+
+    with open(__file__) as file:
+        (data := Slow(range(20))).file = file
+        loader = DataLoader(data)
+        loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer(), m.Loader(), loader=loader)
+        for x in loader:
+            loop.train(x, 1)
+    assert "left alone, since dataset.file is an open TextIOWrapper" in loop.run.summary()
+
+
+@pytest.mark.parametrize("read", [lambda x: x.item(), lambda x: float(x), lambda x: f"{x:.2f}"])
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_read_on_every_update_is_found_with_its_line(read, every):
+    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer())
+    # The CPU stands in for a device that has to be waited for.
+    loop.run._runtime.attachment.host_reads = HostReads(free_device="none")
+    for step in range(16):
+        loop.train(X, 1)
+        if step % every == 0:
+            assert float(read(torch.ones(()))) == 1
+    place = f"on every step (test_summary.py:{read.__code__.co_firstlineno})"
+    assert (place in loop.run.summary()) == (every == 1)
+    assert "item" not in vars(torch.Tensor)
+
+
+@pytest.mark.parametrize(("by_hand", "window"), [(1, 1), (4, 1), (1, 2), (2, 2)])
+def test_epochs_give_the_number_of_updates_that_the_loop_makes(by_hand, window):
+    model, loader = wide_mlp(), DataLoader(torch.ones(32, 16), 4)
+    config = accumulating(window) if window > 1 else None
+    run = sooner.boost(model, optimizer := sgd(model), "O0", config=config, epochs=3, loader=loader)
+    finished = []
+    for _ in range(3):
+        for index, x in enumerate(loader, 1):
+            model(x).sum().backward()
+            if index % by_hand == 0:
+                optimizer.step()
+            finished.append(run.finished)
+    assert finished == [False] * 23 + [True]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        yield X
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"epochs": 2}, "epochs needs loader="),
+        ({"epochs": 2, "loader": DataLoader(Stream())}, "Pass total_steps instead"),
+        ({"epochs": 2, "loader": []}, "The loader is empty"),
+        ({"epochs": 0, "loader": [X]}, "epochs"),
+        ({"epochs": 2, "loader": [X], "total_steps": 2}, "Pass one of them"),
+        ({"loader": 5}, "got 5"),
+    ],
+)
+def test_a_wrong_length_is_refused(arguments, message):
+    model = wide_mlp()
+    with pytest.raises(ConfigError, match=message):
+        sooner.boost(model, sgd(model), **arguments)
+    assert "forward" not in vars(model)
