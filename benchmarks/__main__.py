@@ -42,7 +42,7 @@ def main() -> None:
     whole_runs = parser.add_argument_group("headline, ablation and quality")
     whole_runs.add_argument("--seeds", type=int, nargs="+", help="(default: 0 1 2)")
     whole_runs.add_argument(
-        "--arms", nargs="+", choices=ARMS, default=ARMS, help="tuned always runs"
+        "--arms", nargs="+", choices=ARMS, default=ARMS, help="the fastest baseline always runs"
     )
     whole_runs.add_argument("--rate", type=float, help="one that an earlier search has found")
     headline = parser.add_argument_group("headline")

@@ -115,6 +115,15 @@ def _take_steps(count: int) -> list[float]:
     return seconds
 
 
+def _settle() -> None:
+    """Steps that autotuning is still timing do not count."""
+    _take_steps(2)
+    run = _Worker.current.trainer.run
+    autotuner = run and run._runtime.lineup.supervisor
+    while autotuner and not autotuner.is_settled:
+        _take_steps(1)
+
+
 def _summary() -> dict[str, Any]:
     trainer = _Worker.current.trainer
     return {
@@ -124,7 +133,7 @@ def _summary() -> dict[str, Any]:
     }
 
 
-def race(
+def time_in_turns(
     name: str, arms: dict[str, Arm], options: Options, rounds: int, steps: int
 ) -> dict[str, dict[str, Any]]:
     """Step times of `arms`, each in its own process. They take turns, so drift hits all alike."""
@@ -132,7 +141,7 @@ def race(
         processes = {label: stack.enter_context(new_process()) for label in arms}
         for label, process in processes.items():
             process.submit(_start, name, arms[label], options).result()
-            process.submit(_take_steps, 2).result()
+            process.submit(_settle).result()
         seconds: dict[str, list[float]] = {label: [] for label in arms}
         for _ in range(rounds):
             for label, process in processes.items():
@@ -149,8 +158,21 @@ def race(
         }
 
 
+def expert_arms(name: str, tuned: Arm, options: Options) -> dict[str, Arm]:
+    """What a profile of the tuned arm could lead to. sooner only pins these settings."""
+    on_cpu = options.device == "cpu"
+    kernels = ["default"]
+    if not TRAINABLE[name].takes_images or "Attention" in repr(TRAINABLE[name].model()):
+        kernels += ["matmul", "float32"] if on_cpu else ["flash", "efficient", "cudnn"]
+    arms = {"tuned": tuned}
+    for kernel in kernels:
+        config = {"attention": {"use": kernel}, "allocator": {"use": on_cpu}}
+        arms[f"{kernel} attention"] = Arm(tuned.mix, {"level": "O0", "config": config})
+    return arms
+
+
 def best_eager_mix(name: str, options: Options, native_bfloat16: bool) -> dict[str, Any]:
-    """Races the mixes of channels-last and autocast, and the fullest without a fused optimizer.
+    """Times the mixes of channels-last and autocast, and the fullest without a fused optimizer.
 
     Emulated bfloat16 is many times slower than float32, so it is not tried.
     """
@@ -161,7 +183,7 @@ def best_eager_mix(name: str, options: Options, native_bfloat16: bool) -> dict[s
         for precision in [(), ("autocast",)][: 1 + native_bfloat16]
     ]
     arms = {"+".join(mix): Arm(mix) for mix in [*mixes, mixes[-1][:-1]]}
-    results = race(name, arms, options, 1 if options.quick else 6, 1)
+    results = time_in_turns(name, arms, options, 1 if options.quick else 6, 1)
     # Over so few steps, a busy machine disturbs the fastest one least.
     times = {label: result["least_seconds"] for label, result in results.items()}
     return {"best": arms[min(times, key=times.__getitem__)].mix, "seconds": times}

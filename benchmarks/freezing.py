@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import sooner
-from benchmarks.arms import SAFE_O1, Arm, race
+from benchmarks.arms import SAFE_O1, Arm, time_in_turns
 from benchmarks.harness import Options, Results, in_new_process, table
 from benchmarks.peers import import_peer
 from sooner.demo.resnet import ResNet
@@ -119,7 +119,9 @@ def run(results: Results, options: Options) -> str:
         "safe + O1": Arm(boost=SAFE_O1),
     }
     rounds = 1 if options.quick else 16
-    steps = results.measure("freezing/ResNet-50", race, "ResNet-50", arms, options, rounds, 5)
+    steps = results.measure(
+        "freezing/ResNet-50", time_in_turns, "ResNet-50", arms, options, rounds, 5
+    )
     mean = {label: result["mean_seconds"] for label, result in steps.items()}
     step_rows = [
         [base, f"{1e3 * mean[base]:.0f}", f"{1e3 * mean[o1]:.0f}", f"{mean[base] / mean[o1]:.2f}"]

@@ -1,18 +1,17 @@
-"""Time to quality of level "fast", beside plain, tuned, a rival and tuned at equal time."""
+"""Time to quality of level "fast", beside the arms that a sceptical reader would ask for."""
 
 import dataclasses
 import statistics
 from functools import partial
 from typing import Any
 
-from benchmarks.arms import Arm, best_eager_mix, race
+from benchmarks.arms import Arm, best_eager_mix, expert_arms, time_in_turns
 from benchmarks.harness import Options, Results, table
 from benchmarks.tasks import TASKS
 from benchmarks.whole_runs import best_rate, matching_length, spread, train
 from sooner.comparing.recipes import EQUAL_TIME
 
 _TORCH_MUON_RATE = 0.02
-_QUICK_ATTENTION = {"attention": {"use": "matmul"}, "allocator": {"use": True}}
 # No shorter run can repay a compilation.
 _LEAST_SECONDS_TO_COMPILE = 120
 FAST = Arm(boost={"level": "fast"})
@@ -33,14 +32,20 @@ class _Row:
             and self.steps * min(mix["seconds"].values()) > _LEAST_SECONDS_TO_COMPILE
         ):
             self.tuned = self._compiled_if_sooner(self.tuned)
+        arms = expert_arms(name, self.tuned, options)
+        rounds = 1 if options.quick else 5
+        times = results.measure(f"mix/{name}/expert", time_in_turns, name, arms, options, rounds, 3)
+        self.expert = arms[min(arms, key=lambda label: times[label]["median_seconds"])]
         self.rate = options.rate or self.task.rate
         if self.searches and options.rate is None:
-            self.rate = best_rate(partial(self._merit, "tuned", self.tuned, self.steps), self.rate)
+            self.rate = best_rate(
+                partial(self._merit, "expert", self.expert, self.steps), self.rate
+            )
 
     def _compiled_if_sooner(self, eager: Arm) -> Arm:
         arms = {"eager": eager, "compiled": Arm((*eager.mix, "compile"))}
         times = self.results.measure(
-            f"mix/{self.name}/compile", race, self.name, arms, self.options, 4, 4
+            f"mix/{self.name}/compile", time_in_turns, self.name, arms, self.options, 4, 4
         )
         totals = {
             label: time["first_step_seconds"] + self.steps * time["median_seconds"]
@@ -50,9 +55,6 @@ class _Row:
 
     def _trial(self, label: str, arm: Arm, steps: int, rate: float) -> dict[str, Any]:
         key = f"headline/{self.name}/search/{label}, {steps} steps, rate {arm.rival_rate or rate:g}"
-        if arm.boost is None and self.options.device == "cpu" and not self.task.takes_images:
-            # A search's times are not published, so it may use a quicker kernel.
-            arm = dataclasses.replace(arm, boost={"level": "O0", "config": _QUICK_ATTENTION})
         runs = self.results.measure(
             key, train, self.name, {label: (arm, steps)}, self.options, rate, 0, "validation"
         )
@@ -67,7 +69,7 @@ class _Row:
         if steps is None:
             steps = round(share * self.steps)
             if self.searches:
-                reference = self._trial("tuned", self.tuned, self.steps, self.rate)
+                reference = self._trial("expert", self.expert, self.steps, self.rate)
                 trial = partial(self._trial, label, arm, rate=self.rate)
                 steps = matching_length(reference, trial, steps, self.task.data.goal)
         return arm, steps
@@ -86,41 +88,49 @@ class _Row:
         return self._contender(label, at(rate), 0.5)
 
     def measure(self) -> None:
-        arms = {"tuned": (self.tuned, self.steps)}
+        arms = {"expert": (self.expert, self.steps)}
         arms["fast"] = self._contender("fast", FAST, self.task.share)
         if self.task.rival and self.options.has_rival:
             arms[self.task.rival] = self._rival(self.task.rival)
         seeds = self.options.seeds[: 1 if self.task.is_held_out else None]
-        with_plain = "plain" in self.options.arms and not self.task.is_held_out
+        others = {"plain": Arm(), "tuned": self.tuned, "safe": Arm(boost={})}
+        once = {k: (arm, self.steps) for k, arm in others.items() if k in self.options.arms}
         for seed in seeds:
-            plain = {"plain": (Arm(), self.steps)} if with_plain and seed == seeds[0] else {}
-            runs = self._train(f"seed {seed}", {**plain, **arms}, seed)
-            if seed == seeds[0]:
-                steps = round(self.steps * runs["fast"]["seconds"] / runs["tuned"]["seconds"])
-                self._train(
-                    f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.tuned, max(steps, 2))}, seed
-                )
+            is_first = seed == seeds[0]
+            runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
+            if is_first:
+                steps = max(2, round(self.steps * runs["fast"]["seconds"] / _baseline(runs)))
+                self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:
         key = f"headline/{self.name}/{key}"
         return self.results.measure(key, train, self.name, arms, self.options, self.rate, seed)
 
 
+def _baseline(runs: dict[str, Any]) -> float:
+    """The seconds of the faster of tuned and expert."""
+    return min((runs[arm]["seconds"] for arm in ("tuned", "expert") if arm in runs), default=0.0)
+
+
 def run(results: Results, options: Options) -> str:
     for name in options.tasks:
         _Row(name, results, options).measure()
-    rows = [row for name in TASKS for row in _rows(name, results.measurements)]
-    headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than tuned", "Test score"]
+    return summary(results.measurements)
+
+
+def summary(measurements: dict[str, Any]) -> str:
+    rows = [row for name in TASKS for row in _rows(name, measurements)]
+    headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than expert", "Test score"]
     return table([*headings, "Peak MiB"], rows)
 
 
 def runs_of(name: str, measurements: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """Each arm's final runs. Those that ran beside the tuned arm get their `gain` over it."""
+    """Each arm's final runs. Those that ran beside a baseline get their `gain` over it."""
     runs: dict[str, list[dict[str, Any]]] = {}
     for key, group in measurements.items():
         if key.startswith(f"headline/{name}/") and "/seed " in key:
             for label, result in group.items():
-                gain = group["tuned"]["seconds"] / result["seconds"] if "tuned" in group else None
+                gain = _baseline(group) / result["seconds"]
                 runs.setdefault(label, []).append({**result, "gain": gain})
     return runs
 

@@ -1,4 +1,4 @@
-"""The library's own costs: the idle engine, LARS beside timm's, set-up, imports, memory."""
+"""The library's own costs: the idle runtime, LARS beside timm's, set-up, imports, memory."""
 
 import functools
 import statistics
@@ -24,8 +24,8 @@ def _alternate(actions: dict[str, Callable[[], float]], rounds: int) -> dict[str
     return {label: statistics.median(row[label] for row in samples[2:]) for label in actions}
 
 
-def _idle_engine(options: Options) -> dict[str, float]:
-    """One model, so that both arms touch the same memory. The engine comes and goes."""
+def _idle_runtime(options: Options) -> dict[str, float]:
+    """One model, so that both arms touch the same memory. The runtime comes and goes."""
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(24))).to(options.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     x = torch.randn(256, 256, device=options.device)
@@ -41,7 +41,7 @@ def _idle_engine(options: Options) -> dict[str, float]:
             run.remove()
         return seconds
 
-    arms = {"plain": lambda: step(False), "engine": lambda: step(True)}
+    arms = {"plain": lambda: step(False), "boosted": lambda: step(True)}
     return _alternate(arms, 10 if options.quick else 500)
 
 
@@ -76,7 +76,7 @@ def _lars(name: str, options: Options) -> dict[str, float]:
 
 
 def _set_up_seconds(level: str, options: Options) -> dict[str, float]:
-    """`boost` with an example, so probing included, on narrow ResNets of about so many layers."""
+    """`boost` with an example, so with its checks, on narrow ResNets of about so many layers."""
 
     def timed(layers: int) -> float:
         model = ResNet([layers // 6] * 3, width=4).to(options.device)
@@ -123,8 +123,8 @@ def _import_seconds(options: Options) -> dict[str, float]:
 
 
 def run(results: Results, options: Options) -> str:
-    idle = results.measure("overhead/engine", in_new_process, _idle_engine, options)
-    added = f"{idle['engine'] / idle['plain'] - 1:+.2%} on a step of {1e3 * idle['plain']:.1f} ms"
+    idle = results.measure("overhead/runtime", in_new_process, _idle_runtime, options)
+    added = f"{idle['boosted'] / idle['plain'] - 1:+.2%} on a step of {1e3 * idle['plain']:.1f} ms"
     rows = [["Runtime with no method", added]]
     for name in ("ResNet-20", "ResNet-50"):
         lars = results.measure(f"overhead/LARS/{name}", in_new_process, _lars, name, options)

@@ -1,9 +1,9 @@
-"""Step time, probing cost and peak memory of level "safe", beside plain and tuned PyTorch."""
+"""Step time and peak memory of level "safe", beside plain and tuned PyTorch."""
 
 import statistics
 from typing import Any
 
-from benchmarks.arms import Arm, best_eager_mix, race
+from benchmarks.arms import Arm, best_eager_mix, time_in_turns
 from benchmarks.harness import Options, Results, table
 from benchmarks.workloads import WORKLOADS
 
@@ -27,7 +27,7 @@ def run(results: Results, options: Options) -> str:
             arms["safe, long run"] = Arm(boost={"total_steps": _LONG_RUN})
         rounds = 1 if options.quick else 10
         key = f"step_time/{name}" if options.compile else f"step_time/{name}, eager"
-        measured = results.measure(key, race, name, arms, options, rounds, 3)
+        measured = results.measure(key, time_in_turns, name, arms, options, rounds, 3)
         figures[name] = _figures(measured, mix)
 
     formats = {
@@ -36,7 +36,6 @@ def run(results: Results, options: Options) -> str:
         "Safe (ms)": ".0f",
         "Over plain": ".2f",
         "Over tuned": ".2f",
-        "Probe (plain steps)": ".0f",
         "Peak memory over plain": ".2f",
         "Long run: over tuned": ".2f",
         "Long run: peak memory": ".2f",
@@ -65,8 +64,6 @@ def _figures(measured: dict[str, Any], mix: tuple[str, ...]) -> dict[str, Any]:
         "Safe (ms)": 1e3 * seconds["safe"],
         "Over plain": seconds["plain"] / seconds["safe"],
         "Over tuned": tuned / seconds["safe"],
-        # From the call of `boost` to the end of the first step, less that step.
-        "Probe (plain steps)": (safe["first_step_seconds"] - seconds["safe"]) / seconds["plain"],
         "Peak memory over plain": safe["peak_mib"] / plain["peak_mib"],
         "mix": " + ".join(mix if tuned == seconds["eager"] else (*mix, "compile")) or "plain",
     }

@@ -19,7 +19,7 @@ from benchmarks.workloads import WORKLOADS
 from sooner import integrations
 
 _WORKLOAD = WORKLOADS["ResNet-20"]
-# The first steps hold the probe. In each later turn, the first step warms the caches again.
+# The first steps hold autotuning. In each later turn, the first step warms the caches again.
 _WARM_UP_TURNS, _STEPS_PER_TURN = 1, 3
 
 
@@ -115,7 +115,7 @@ def _step_seconds(loop: str, boosts: bool, options: Options, seat: Seat) -> list
     return batches.seconds
 
 
-def _race(options: Options) -> dict[str, list[float]]:
+def _time_in_turns(options: Options) -> dict[str, list[float]]:
     arms = list(itertools.product(_LOOPS, (False, True)))
     turns = _WARM_UP_TURNS + (1 if options.quick else 25)
     with ThreadPoolExecutor(len(arms)) as threads, Conductor(turns) as conductor:
@@ -131,7 +131,7 @@ def _race(options: Options) -> dict[str, list[float]]:
 
 
 def run(results: Results, options: Options) -> str:
-    seconds = results.measure("trainers/ResNet-20", _race, options)
+    seconds = results.measure("trainers/ResNet-20", _time_in_turns, options)
     gains = {loop: plain / boosted for loop, (plain, boosted) in seconds.items()}
     rows = [
         [

@@ -27,7 +27,7 @@ def run(results: Results, options: Options) -> str:
 
 
 def _cell(entry: tuple[str, dict[str, Any]]) -> str:
-    """Only level "safe" lists what the probe chose, since "fast" includes it."""
+    """Only level "safe" lists what autotuning chose, since "fast" includes it."""
     level, outcome = entry
     names = [name for name in outcome["applied"] if (name in _TIMED) == (level == "safe")]
     return "**fails**" if outcome["faults"] else ", ".join(names) or "none"
