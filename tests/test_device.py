@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from contract import RECIPES, TOTAL_STEPS, Loop, batch, use_cheap_compiler
 from networks import Hybrid, bn_mlp
 from scripted import wide_mlp
-from support import DEVICE, assert_same, pinned, sgd, weights_of
+from support import DEVICE, assert_same, error_of, pinned, sgd, weights_of
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
@@ -43,7 +43,7 @@ def waits_of(loop, steps=range(4, TOTAL_STEPS - 1)):
         waits.found.clear()
         for index in steps:
             assert not any(method.needs_times for method in loop.run._runtime.lineup.listeners)
-            if DEVICE == "cuda" and not loop.scaler:
+            if DEVICE == "cuda":
                 torch.cuda.set_sync_debug_mode("error")
             try:
                 loop.step(*batches[index])
@@ -69,8 +69,12 @@ def test_nothing_waits_once_autotuning_has_settled(level):
     assert waits_of(loop, range(10, 19)) == []
 
 
-def test_a_method_that_waits_is_found():
-    assert all(waits_of(Loop(recipe), range(2, 4)) for recipe in MAY_WAIT if DEVICE == "cpu")
+@pytest.mark.parametrize("recipe", sorted(MAY_WAIT))
+def test_a_method_that_waits_is_found(recipe):
+    if DEVICE == "cuda":
+        assert "synchronizing" in error_of(waits_of, Loop(recipe), range(2, 4))
+    else:
+        assert "tolist" in waits_of(Loop(recipe), range(2, 4))[0]
 
 
 def test_nothing_waits_for_the_scalers_flag_and_an_overflow_is_no_update():
