@@ -13,10 +13,14 @@ from benchmarks.convergence import KINDS
 
 ARMS = ("plain", "safe", "fast")
 _CONFIDENCE = 0.95
+# A method may be chosen at the first update, and hand control back at the second.
+_SETTLING = 2
 
 
-def run(name: str, arm: str, seed: int, *, bfloat16: bool = True) -> dict[str, Any]:
-    """The loop's score, and the methods that were at work after any of its updates."""
+def run(
+    name: str, arm: str, seed: int, steps: int | None = None, *, bfloat16: bool = True
+) -> dict[str, Any]:
+    """The loop's score, and the methods that were at work at any time after its first updates."""
     applied: set[str] = set()
     runs = []
 
@@ -28,12 +32,15 @@ def run(name: str, arm: str, seed: int, *, bfloat16: bool = True) -> dict[str, A
         boosted = sooner.boost(
             model, optimizer, arm, total_steps=total_steps, config=config, skip=["compile"]
         )
-        optimizer.register_step_post_hook(lambda *_: applied.update(boosted.applied))
+        optimizer.register_step_post_hook(
+            lambda *_: applied.update(boosted.applied if boosted.updates > _SETTLING else ())
+        )
         runs.append(boosted)
 
     torch.manual_seed(seed)
     try:
-        return {"score": KINDS[name].train(boost), "applied": sorted(applied)}
+        score = KINDS[name].train(boost, *[steps] if steps else [])
+        return {"score": score, "applied": sorted(applied)}
     finally:
         for boosted in runs:
             boosted.remove()

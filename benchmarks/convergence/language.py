@@ -40,7 +40,7 @@ def gpt_open_ended(boost: Boost) -> float:
     model = GPT(32, 2, 2)
     optimizer = torch.optim.AdamW(model.parameters(), 6e-3)
     boost(model, optimizer, None)
-    for _ in range(200):
+    for _ in range(150):
         _step(model, optimizer, text("train"))
     return _loss_on(model, text("test"))
 

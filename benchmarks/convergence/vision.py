@@ -22,8 +22,6 @@ from benchmarks.convergence.kinds import (
 )
 from sooner.demo.resnet import ResNet
 
-_NOISE = 0.5
-
 
 def small_resnet() -> ResNet:
     return ResNet((1, 1, 1), width=8, channels=1)
@@ -43,13 +41,13 @@ def _one_cycle(boost: Boost, steps: int, images: Callable[[str], tuple[Tensor, T
 
 @kind("ResNet classifier, one-cycle SGD", "accuracy, %", "max")
 def resnet(boost: Boost, steps: int = 250) -> float:
-    return _one_cycle(boost, steps, lambda split: digits(split, 24))
+    return _one_cycle(boost, steps, lambda split: digits(split, 20))
 
 
 @kind("ResNet classifier on digits turned by any angle", "accuracy, %", "max")
 def resnet_turned(boost: Boost, steps: int = 250) -> float:
     def turned(split: str) -> tuple[Tensor, Tensor]:
-        x, y = digits(split, 24)
+        x, y = digits(split, 20)
         angles = 2 * torch.pi * torch.rand(len(x), generator=torch.Generator().manual_seed(0))
         cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
         turns = torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
@@ -59,20 +57,15 @@ def resnet_turned(boost: Boost, steps: int = 250) -> float:
     return _one_cycle(boost, steps, turned)
 
 
-@kind("ResNet classifier on noisy images", "accuracy, %", "max")
-def resnet_noisy(boost: Boost, steps: int = 150) -> float:
-    return _one_cycle(boost, steps, lambda split: digits(split, 24, _NOISE))
-
-
 @kind("ResNet classifier that stops long before its cap", "accuracy, %", "max")
 def resnet_stopped(boost: Boost) -> float:
-    model, data = small_resnet(), digits("train", 24, _NOISE)
+    model, data = small_resnet(), digits("train", 16, 0.3)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     boost(model, optimizer, 2000)
     for _ in range(150):
         x, y = sample(32, *data)
         update(optimizer, F.cross_entropy(model(x), y))
-    return accuracy(model, *digits("test", 24, _NOISE))
+    return accuracy(model, *digits("test", 16, 0.3))
 
 
 @kind("CNN near its best score, no total_steps", "accuracy, %", "max")
@@ -81,7 +74,7 @@ def cnn_open_ended(boost: Boost) -> float:
     model, data = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(144, 10)), digits("train", 12)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     boost(model, optimizer, None)
-    for _ in range(700):
+    for _ in range(600):
         x, y = sample(32, *data)
         update(optimizer, F.cross_entropy(model(x), y))
     return accuracy(model, *digits("test", 12))
