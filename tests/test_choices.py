@@ -207,3 +207,14 @@ def test_any_change_of_the_learning_rate_hands_control_back_for_good(how, at):
             )
 
     assert used_shares(change) == pytest.approx(FITTED[:at] + [1] * (20 - at))
+
+
+@pytest.mark.parametrize(
+    ("total_steps", "share"), [(100, "70%"), (1000, "75%"), (3500, "90%"), (None, "90%")]
+)
+def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(total_steps, share):
+    loop = Loop(small_resnet(), total_steps=total_steps)
+    assert "usual" not in loop.report
+    loop.train()
+    for words in (f"try {share} of your usual steps", "estimate", "To check it", "sooner compare"):
+        assert words in loop.report

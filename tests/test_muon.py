@@ -7,13 +7,16 @@ import torch
 from networks import Hybrid
 from support import assert_same, sgd, weights_of
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 import sooner
 from benchmarks.freezing import tied_gpt2
-from benchmarks.models import GPT
+from benchmarks.models import GPT, loss_of
+from benchmarks.muon_operators import operators_in_step
 from sooner.errors import SoonerWarning
 from sooner.functional import orthogonalize
+from sooner.functional.orthogonal import orthogonalize_together
 from sooner.graph.roles import weights_in
 from sooner.graph.sandbox import Inputs
 from sooner.graph.trace import trace_forward
@@ -199,3 +202,57 @@ def test_it_says_when_it_cannot_act():
         step(shallow, optimizer)
     step(reference, sgd(reference))
     assert_same(weights_of(shallow), weights_of(reference))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_padding_matrices_to_one_shape_changes_no_result(seed):
+    torch.manual_seed(seed)
+    stacks = [torch.randn(1 + n % 2, *torch.randint(2, 30, (2,)).tolist()) for n in range(6)]
+    together = orthogonalize_together(stacks, spare_flops=[0, 1e5, 1e12][seed % 3])
+    torch.testing.assert_close(together, list(map(orthogonalize, stacks)), atol=2e-3, rtol=0)
+
+
+def test_more_layers_take_no_more_operators():
+    tokens = torch.zeros(2, 4, dtype=torch.long)
+    shallow, deep = (operators_in_step(GPT(8, layers, 2), tokens) for layers in (2, 8))
+    assert shallow == deep < 100
+
+
+def hidden_step(hidden_rate, other_rate):
+    model, extra = mlp(), nn.Parameter(torch.zeros(()))
+    groups = [{"params": model.parameters()}, {"params": [extra], "lr": other_rate}]
+    optimizer, before = torch.optim.Adam(groups, hidden_rate), model[2].weight.clone()
+    with_muon(model, optimizer)
+    step(model, optimizer)
+    return model[2].weight - before
+
+
+def test_a_group_without_hidden_weights_has_no_say_in_the_step():
+    assert hidden_step(1e-3, 0.1).abs().max() > 1e-3
+    assert_same(hidden_step(1e-3, 0.1), hidden_step(1e-3, 1e-3))
+    assert not hidden_step(0.0, 0.1).any()
+
+
+@pytest.mark.parametrize("use", [True, "auto"])
+@pytest.mark.parametrize("how", ["pruned", "gradient hook", "overwritten"])
+def test_masked_weights_stay_as_the_users_optimizer_leaves_them(how, use):
+    model = GPT(8, 1, 2)
+    layer = model.blocks[0].projection
+    weight, mask = layer.weight, torch.rand(8, 8) > 0.5
+    weight.data *= mask
+    if how == "pruned":
+        prune.custom_from_mask(layer, "weight", mask)
+    elif how == "gradient hook":
+        weight.register_hook(lambda gradient: gradient * mask)
+    else:
+        layer.register_forward_pre_hook(lambda *_: (weight.data.mul_(mask), None)[1])
+    optimizer, before = torch.optim.Adam(model.parameters()), weight.clone()
+    run = sooner.boost(model, optimizer, "O0", methods=[Muon(use=use)], pretrained=False)
+    tokens = torch.randint(256, (8, 32))
+    loss_of(model(tokens), tokens).backward()
+    optimizer.step()
+    moved = (weight - before).abs()
+    assert run.applied == ["muon"]
+    assert moved[mask].all()
+    # Where the pass itself applies the mask, Adam moves each entry by its learning rate.
+    assert moved[~mask].max().item() == pytest.approx(1e-3 if how == "overwritten" else 0, abs=1e-5)

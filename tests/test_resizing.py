@@ -166,3 +166,50 @@ def test_batch_norm_ends_a_short_run_with_the_statistics_of_full_images():
     assert train(model, optimizer, 12)[-4:].count(32) == 3
     torch.testing.assert_close(norm.running_mean, torch.stack(means[-3:]).mean(0))
     assert norm.momentum == 0.1
+
+
+class _Locator(nn.Module):
+    """Takes its targets in pixels and returns its loss, whose shape never changes."""
+
+    def __init__(self, has_heat_map):
+        super().__init__()
+        self.has_heat_map, self.body = has_heat_map, nn.Conv2d(3, 2, 3, padding=1)
+
+    def forward(self, images, points):
+        maps = self.body(images)
+        if self.has_heat_map:
+            return nn.functional.cross_entropy(maps[:, 0].flatten(1), points[:, 0].long())
+        return (maps.mean((2, 3)) - points).abs().mean()
+
+
+@pytest.mark.parametrize("has_heat_map", [True, False])
+def test_a_model_that_takes_targets_in_pixels_is_left_alone(has_heat_map):
+    model, batch = _Locator(has_heat_map), (torch.randn(2, 3, 32, 32), torch.ones(2, 2))
+    expected = model(*batch)
+    resized(model)
+    with pytest.warns(SoonerWarning, match="measured in pixels"):
+        assert_same(model(*batch), expected)
+
+
+def test_a_classifier_that_takes_its_labels_is_resized():
+    model = _hugging_face_vit()
+    _, run = resized(model)
+    model(torch.randn(2, 3, 32, 32), labels=torch.tensor([0, 1]))
+    assert run.applied == ["resizing"]
+
+
+def test_a_later_small_image_in_a_batch_of_one_keeps_its_size():
+    model = small_resnet()
+    optimizer, run = resized(model)
+    assert train(model, optimizer, 1) == [16]
+    assert train(model, optimizer, 1, (1, 3, 8, 8)) == [8]
+    assert run.applied == ["resizing"]
+
+
+def test_a_pass_that_a_fixed_pool_refuses_is_redone_at_full_size():
+    model = _pooled(nn.Conv2d(3, 2, 3, padding=1), nn.AvgPool2d(16))
+    optimizer, run = resized(model)
+    assert train(model, optimizer, 1) == [16]
+    with pytest.warns(SoonerWarning, match="resizing does nothing"):
+        assert train(model, optimizer, 2, (2, 3, 20, 20)) == [20, 20]
+    assert run.applied == []

@@ -18,11 +18,12 @@ from sooner.demo import training
 from sooner.demo.data import Dataset, load
 from sooner.demo.resnet import ResNet
 from sooner.errors import TaskError, printable
-from sooner.methods.fewer_steps.advice import share_of_usual_steps
 
 _BATCH_SIZE, _RATE = 128, 0.2
 _MOST_IMAGES = 10_000
 _EVALUATIONS = 8
+# With this share of the steps, level "fast" matched the benchmarks' ResNet, which trains alike.
+_SHARE_OF_STEPS = 0.65
 
 
 def _task(data: Dataset, boost: Booster, steps: int, seed: int) -> float:
@@ -63,7 +64,7 @@ def run_demo(data_path: Path | None, steps: int, plot_path: Path, level: str = "
 def _race(data: Dataset, steps: int, level: str) -> Comparison:
     task = Function(TaskSource.from_function(functools.partial(_task, data)))
     comparison = open_comparison(task, steps, "max", None)
-    share = share_of_usual_steps(["muon", "progressive_freezing"] if level == "fast" else [])
+    share = _SHARE_OF_STEPS if level == "fast" else 1
     with task.processes, terminal.progress(lambda: None) as announce:
         ledger = Ledger(comparison, task, None, None, None)
         ledger.announce = announce

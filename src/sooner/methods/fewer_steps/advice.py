@@ -1,25 +1,37 @@
 """What the report says of level "fast": whether it did anything, and how many steps to try."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from sooner.runtime.method import Method
 
+# A run that is too short loses quality, and one that is too long only time. So each share lies
+# above those that were measured, and Muon's lead fades between these two lengths.
+_SHORT_RUN, _LONG_RUN = 1000, 3000
+_WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
 
-def share_of_usual_steps(applied: Collection[str]) -> float:
+
+def share_of_usual_steps(applied: Collection[str], updates: float | None) -> float:
     """An estimate of how long a run with these methods must be to match a plain one."""
     if "muon" not in applied:
-        return 0.9 ** len({"norm_tuning", "short_momentum"}.intersection(applied))
-    # Cheaper steps also teach less.
-    return 0.65 if "resizing" in applied else 0.55 if "progressive_freezing" in applied else 0.45
+        return _OTHERWISE if "norm_tuning" in applied else 1.0
+    is_cheaper = "resizing" in applied or "progressive_freezing" in applied
+    share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
+    length = min(max(updates or _LONG_RUN, _SHORT_RUN), _LONG_RUN)
+    faded = math.log(length / _SHORT_RUN, _LONG_RUN / _SHORT_RUN)
+    return math.ceil(round(20 * (share + faded * (_OTHERWISE - share)), 6)) / 20
 
 
 def advice_on_steps(methods: Sequence[Method]) -> list[str]:
     own = [method for method in methods if method.levels == ("fast",)]
     applied = [method.name for method in own if method.applied]
-    if (share := share_of_usual_steps(applied)) < 1:
+    updates = own[0].context.budget.expected_updates if own else None
+    if (share := share_of_usual_steps(applied, updates)) < 1:
         return [
             f"For your usual quality, try {share:.0%} of your usual steps, with the schedule "
-            "fitted to them. That is an estimate from other models; `sooner compare` measures it."
+            "fitted to them. That is a cautious estimate from other models, not a measurement of "
+            "yours. To check it, hold the shorter run's validation score against a plain run's, "
+            "or let `sooner compare` search for the length."
         ]
     if any(method.applied is None for method in own):
         return []
