@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.convergence import KINDS, arms
 from benchmarks.convergence.__main__ import main
+from benchmarks.convergence.rounding import summed_in_float32
 
 
 def score(name, arm, steps=None, **options):
@@ -50,3 +51,19 @@ def test_the_suite_fails_if_a_level_makes_a_loop_worse(harm, tmp_path, monkeypat
     monkeypatch.setitem(KINDS, "vae", dataclasses.replace(KINDS["vae"], train=train))
     assert main(["vae", "--out", str(tmp_path / "results.json")]) == bool(harm)
     assert ("| worse |" in capsys.readouterr().out) == bool(harm)
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes"),
+    [
+        (torch.nn.functional.linear, [(9, 32), (16, 32)]),
+        (torch.conv2d, [(1, 16, 5, 5), (8, 16, 1, 1)]),
+    ],
+)
+def test_the_suites_products_round_as_torchs_bfloat16_kernels_do(product, shapes):
+    factors = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
+    theirs, ours = product(*factors), summed_in_float32(product)(*factors)
+    gradient = torch.randn_like(theirs)
+    torch.testing.assert_close(
+        *([y, *torch.autograd.grad(y, factors, gradient)] for y in (ours, theirs))
+    )

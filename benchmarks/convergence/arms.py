@@ -10,6 +10,7 @@ from torch import nn
 
 import sooner
 from benchmarks.convergence import KINDS
+from benchmarks.convergence.rounding import quick_bfloat16
 
 ARMS = ("plain", "safe", "fast")
 _CONFIDENCE = 0.95
@@ -39,7 +40,8 @@ def run(
 
     torch.manual_seed(seed)
     try:
-        score = KINDS[name].train(boost, *[steps] if steps else [])
+        with quick_bfloat16():
+            score = KINDS[name].train(boost, *[steps] if steps else [])
         return {"score": score, "applied": sorted(applied)}
     finally:
         for boosted in runs:
