@@ -172,6 +172,20 @@ def test_resizing_leaves_fine_detail_and_loops_that_evaluate_alone():
     assert "evaluates in mid-run" in loop.report
 
 
+@pytest.mark.parametrize("by_size", [False, True])
+def test_resizing_ends_early_where_small_images_teach_something_else(by_size):
+    """The class is an image's brightness, or the length of its waves in pixels."""
+    labels = torch.arange(16) % 2
+    waves = (torch.arange(32) * torch.pi / 16 * (2 + 2 * labels * by_size)[:, None]).sin()
+    images = (waves + 3 * labels[:, None] * (not by_size))[:, None, None].expand(-1, 3, 32, -1)
+    blocks = conv_block(3, 4), conv_block(4, 4, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    loop = Loop(nn.Sequential(*blocks, nn.Linear(4, 2)), scheduled=True, total_steps=256)
+    assert "resizing" in loop.train(images, lambda y: F.cross_entropy(y, labels), updates=16)
+    applied = loop.train(images, lambda y: F.cross_entropy(y, labels), updates=49)
+    assert ("resizing" in applied) != by_size
+    assert ("back to full size at update" in loop.report) == by_size
+
+
 def used_shares(change, steps=20):
     """Of the loop's learning rate, at each update. `change(optimizer, index)` comes before it."""
     model = nn.Sequential(conv_block(3, 4), conv_block(4, 4), nn.Conv2d(4, 2, 1)).double()

@@ -26,6 +26,15 @@ def kept_variance(images: Tensor, smaller: Tensor) -> float:
     return float(after / before) if before else 1.0
 
 
+def agreement(first: Tensor, second: Tensor) -> float:
+    """The correlation of two (samples, classes) tables, less each sample's and class's mean."""
+    tables = torch.stack([first, second]).float()
+    for axis in (1, 2):
+        if tables.shape[axis] > 1:
+            tables = tables - tables.mean(axis, keepdim=True)
+    return float(torch.cosine_similarity(tables[0].flatten(), tables[1].flatten(), 0))
+
+
 def shrink_positions(table: Tensor, grid: tuple[int, int], smaller: tuple[int, int]) -> Tensor:
     """A ViT's (…, tokens, width) table for fewer patches. Leading class tokens stay as they are."""
     extra = table.shape[-2] - grid[0] * grid[1]

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number, summarize
-from sooner.functional.resizing import kept_variance, shrink_images
+from sooner.functional.resizing import agreement, kept_variance, shrink_images
 from sooner.graph.images import ImageEntry, find_image_entry
 from sooner.graph.pytree import map_tensors, tensors_in
 from sooner.graph.sandbox import Inputs
@@ -20,7 +19,6 @@ from sooner.methods.fewer_steps.base import (
     RuleBased,
 )
 from sooner.methods.fewer_steps.fitted_positions import FittedPositions, Size
-from sooner.methods.fewer_steps.loss_trend import LossTrend
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Call, Update
 from sooner.runtime.method import Stage
@@ -31,14 +29,14 @@ _EVALUATES = (
     "the loop evaluates in mid-run, and might act on the low scores that resizing gives; if it "
     'only logs them, pass config={"resizing": {}}'
 )
-_IS_EASY = "the model has learnt most of what small images can teach, so it went on at full size"
-# Below this share of the first loss, Muon's lead is too small to pay for what resizing costs.
-_EASY_LOSS = 0.35
 _LEAST_PIXELS = 12
 # Photographs and clean digits keep over 90% at half their size.
 _LEAST_KEPT_VARIANCE = 0.8
-# Reading the loss waits for the device, and asking the other ranks waits for them.
-_CHECKS, _LEAST_PERIOD = 25, 16
+# Of the model's scores for small and for full images. On photographs it stays above 0.9. Where
+# objects always have one size, as digits do, it is 0.5 to 0.85, and resizing costs Muon's lead.
+_LEAST_AGREEMENT = 0.85
+# The ranks confer at so many points of a run, and the first few also measure that agreement.
+_CHECKS, _AGREEMENT_CHECKS = 16, 4
 # The share of the small-image time that the smallest size takes.
 _FIRST_STAGE = 2 / 3
 _CATCH_UP_UPDATES = 10
@@ -69,7 +67,7 @@ class Resizing(RuleBased):
         super().set_up()
         self.stay_out(self.objection_to_length(*UPDATES_FOR_CHEAPER_STEPS))
         self._stopped: str | None = None
-        self._has_evaluated, self._losses = False, LossTrend()
+        self._has_evaluated, self._checks = False, 0
         self._installed = self.context.until_removal()
         self._scales: tuple[float, ...] = ()
         # The present pass's scale, and the size that it gave.
@@ -164,20 +162,34 @@ class Resizing(RuleBased):
         self.stand_aside(reason)
 
     def begin_update(self, dry_run: DryRun) -> None:
-        budget = self.context.budget
-        period = max(_LEAST_PERIOD, (budget.total_steps or 0) // _CHECKS)
-        if self._verdict != "" or not self._is_early() or budget.updates % period:
+        checks = int(_CHECKS * self.context.budget.progress)
+        if self._verdict != "" or not self._is_early() or checks <= self._checks:
             return
-        own = _EVALUATES if self._has_evaluated else self._stopped
-        if budget.progress < _FIRST_STAGE * self.until and self._losses.has_fallen_to(_EASY_LOSS):
-            own = own or _IS_EASY
-        if reason := self.context.any_reason(own):
+        self._checks = checks
+        reason = self.context.any_reason(_EVALUATES if self._has_evaluated else self._stopped)
+        if not reason and self.applied and checks <= _AGREEMENT_CHECKS:
+            reason = self.context.any_reason(self._objection_to_learning(dry_run))
+        if reason:
+            self._verdict = reason
             self.step_back(reason)
 
-    def before_update(self, update: Update, optimizer: Optimizer) -> None:
-        super().before_update(update, optimizer)
-        if self.is_automatic and self.applied is not False and self._is_early():
-            self._losses.note(update.loss)
+    def _objection_to_learning(self, dry_run: DryRun) -> str | None:
+        """Whether what the model has learnt from small images holds for full ones."""
+        self._scale = self._scales[0]
+        try:
+            small, full = (dry_run.forward(methods, _scores_in) for methods in ([self], []))
+        except Exception as error:
+            return f"it could not be checked ({summarize(error)})"
+        finally:
+            self._scale = 1.0
+        if small is None or full is None:
+            return "it could not be checked, since the model returns no scores"
+        if (found := agreement(small, full)) >= _LEAST_AGREEMENT:
+            return None
+        return (
+            f"back to full size at update {self.context.updates}, since the model's scores for "
+            f"small and full images correlate by only {found:.2f}"
+        )
 
     def _is_early(self) -> bool:
         return self.context.budget.progress < self.until
@@ -208,12 +220,12 @@ class Resizing(RuleBased):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"since_small": self._since_small, "stopped": self._stopped}
-        return super().state_dict() | own | {"losses": self._losses.state_dict()}
+        return super().state_dict() | own | {"checks": self._checks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._since_small, self._stopped = state.get("since_small"), state.get("stopped")
-        self._losses.load_state_dict(state.get("losses", {}))
+        self._checks = state.get("checks", 0)
 
     def _scale_at(self, progress: float) -> float:
         if progress >= self.until:
@@ -258,6 +270,11 @@ class Resizing(RuleBased):
 
 def _output_shapes(dry_run: DryRun, methods: Sequence[Resizing]) -> list[torch.Size]:
     return dry_run.forward(methods, lambda output: [tensor.shape for tensor in tensors_in(output)])
+
+
+def _scores_in(output: Any) -> Tensor | None:
+    matrices = (t for t in tensors_in(output) if t.dim() == 2 and t.is_floating_point())
+    return next((matrix.detach() for matrix in matrices), None)
 
 
 def _pixels(size: Sequence[int]) -> str:
