@@ -318,6 +318,17 @@ def test_the_search_comes_near_the_best_setting(world, seed):
     assert simulate(**world, seed=seed)[1] < 1.05
 
 
+def test_workers_that_turn_out_to_slow_the_loop_are_given_up():
+    search = Search(Setting(0), 2)
+    search.most_batches, search.is_cpu_bound, used = 1000, True, []
+    for batch in range(140):
+        with_workers = (0.0, 0.021 if batch < 40 else 0.08)
+        search.observe(*(with_workers if search.setting else (0.02, 0.02)))
+        used.append(search.setting is not None)
+    assert used[39]
+    assert search.best is None
+
+
 def test_a_loop_that_hardly_waits_gets_no_workers():
     assert simulate(search_module._LEAST_WAIT * 0.02 / 2, 0.02, 8)[0] is None
 

@@ -90,8 +90,8 @@ def _gain(runtime: Runtime, steps: Sequence[StepTimes], total: float) -> str:
         untimed = gain.unmeasured + untimed
     if loader is not None and loader.feed is not None and loader.applied:
         untimed += [loader.name] * bool(loader.feed.pinned)
-        saved += loader.feed.search.saved * loader.batches_per_update
-        error = math.hypot(error, loader.feed.search.error * loader.batches_per_update)
+        own, own_error = (x * loader.batches_per_update for x in loader.feed.search.saving)
+        saved, error = saved + own, math.hypot(error, own_error)
     # Such a saving comes from a single update, so it may be off by as much again.
     rough = [
         m for m in runtime.methods if isinstance(m, Autotuned) and m.applied and m.saved_seconds

@@ -204,7 +204,7 @@ class Feed:
 
     def _watched(self, epoch: Epoch) -> Any:
         batch = self.watch.batch(lambda: self._count(epoch.upcoming()), lambda: self._fetch(epoch))
-        self.objection = self.watch.objection
+        self.objection, self.search.is_cpu_bound = self.watch.objection, self.watch.is_cpu_bound
         self._keep_fixed()
         return batch
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from sooner._torch_private import has_own_iterator
 from sooner.data.inspection import Inspection
 from sooner.data.randomness import draws_between, other_generators
 
-_WATCHED_BATCHES = 3
+_WATCHED_BATCHES, _BUSY_SHARE = 3, 0.8
 
 
 def obstacle(loader: Any) -> str | None:
@@ -42,7 +43,7 @@ class Watch:
         self.objection: str | None = None
         self._draws: list[float | None] = []
         self._last: tuple[Inspection, Inspection] | None = None
-        self.is_random = False
+        self.is_random = self.is_cpu_bound = False
 
     @property
     def is_done(self) -> bool:
@@ -62,7 +63,10 @@ class Watch:
         before, first = self._look(), (torch.get_rng_state(), other_generators())
         count = sample()
         state, others, positions = torch.get_rng_state(), other_generators(), _file_positions()
+        start = perf_counter(), thread_time()
         batch = fetch()
+        # A busy machine lengthens the wall time, so the highest share is the true one.
+        self.is_cpu_bound |= thread_time() - start[1] > _BUSY_SHARE * (perf_counter() - start[0])
         moved = [path for path, at in _file_positions().items() if positions.get(path, at) != at]
         after, draws = self._look(), draws_between(state, torch.get_rng_state())
         self._draws.append(None if draws is None else draws / max(1, count))

@@ -9,8 +9,8 @@ from sooner.data.workers import Setting
 
 # Below this share of the time, waiting is not worth a process.
 _LEAST_WAIT, _LEAST_GAIN = 0.04, 0.03
-# Beyond this gain, going without workers is not tried again.
-_CLEAR_GAIN = 0.4
+# Beyond this gain, going without workers is tried again only for this share of the time so far.
+_CLEAR_GAIN, _SECOND_LOOK_SHARE = 0.25, 0.01
 # Workers start once the loop has waited about twice as long as that takes.
 _START_SECONDS, _TRIAL_SECONDS, _TRIAL_BATCHES = 0.15, 0.2, 8
 _WARM_UP_BATCHES, _LOOK_GROWTH, _DEEP_PREFETCH, _MOST_WORKERS = 2, 8, 8, 32
@@ -44,10 +44,10 @@ class Search:
         self.setting: Setting | None = None
         self.best: Setting | None = None
         self.paces: dict[Setting | None, Pace] = {}
-        # What the best saves on each batch, and its standard error.
-        self.saved = self.error = 0.0
         # What shared memory has room for.
         self.most_batches = 0
+        # Whether loading is known to compute all the time, so that it gains from free cores only.
+        self.is_cpu_bound = False
         self.has_tried = False
         self._tried: set[Setting | None] = set()
         self._waits: deque[float] = deque(maxlen=512)
@@ -62,6 +62,16 @@ class Search:
             pace and not pace.is_starved and not self._tried
         )
 
+    @property
+    def saving(self) -> tuple[float, float]:
+        """What the best saves on each batch, and its standard error."""
+        own, best = self.paces.get(None), self.paces.get(self.best)
+        if own is None or best is None or own is best:
+            return 0.0, 0.0
+        # Workers can only slow the loop's work. If that has become quicker, another method did it.
+        saved = own.wait - best.wait - max(0.0, best.work - own.work)
+        return saved, math.hypot(own.error, best.error)
+
     def leave_own_workers(self) -> None:
         if self.setting is None:
             self.setting = self.best = self._own
@@ -73,48 +83,53 @@ class Search:
 
     def observe(self, wait: float, work: float) -> None:
         self._seconds += wait + work
-        if self._seconds < self._next_look:
-            return
         if self._unmeasured:
             self._unmeasured -= 1
             return
         self._waits.append(wait)
         self._works.append(work)
         self._next_sum -= 1
-        if self._next_sum <= 0:
-            self._next_sum = 1 + len(self._waits) // 4
-            self._judge()
-
-    def _judge(self) -> None:
-        count, waited = len(self._waits), sum(self._waits)
-        is_full = count == self._waits.maxlen
-        if count < 3 * (self.setting or self._own).workers:
+        if self._next_sum > 0:
             return
-        # The median leaves out the odd validation or checkpoint between two batches.
-        work = statistics.median(self._works)
-        spread = statistics.median(abs(seconds - work) for seconds in self._works) * 1.86
-        error = math.hypot(spread, statistics.pstdev(self._waits)) / math.sqrt(count)
-        pace = Pace(waited / count, work, error)
-        if count * pace.total < _TRIAL_SECONDS and not is_full:
+        self._next_sum = 1 + len(self._waits) // 4
+        if (pace := self._pace()) is None:
             return
         self.paces[self.setting] = pace
-        if not self.has_tried and not (pace.is_starved and (waited > _START_SECONDS or is_full)):
+        # The choice is still measured after it is made, so that a wrong one does not last.
+        is_harmful = len(self._waits) > 4 * _TRIAL_BATCHES and sum(self.saving) < 0
+        if self._seconds >= self._next_look or (is_harmful and not self._own.workers):
+            self._next_look = 0.0
+            self._judge(pace)
+
+    def _pace(self) -> Pace | None:
+        """None until the stretch is long enough, also to outlast what was loaded ahead."""
+        count, (workers, prefetch) = len(self._waits), self.setting or self._own
+        # One validation or checkpoint between two batches must not decide.
+        works = sorted(self._works)
+        works[-1] = works[-2]
+        wait, work = statistics.fmean(self._waits), statistics.fmean(works)
+        is_short = count < 2 * workers * prefetch or count * (wait + work) < _TRIAL_SECONDS
+        if is_short and count != self._waits.maxlen:
+            return None
+        squares = math.dist(self._waits, [wait] * count), math.dist(works, [work] * count)
+        return Pace(wait, work, math.hypot(*squares) / count)
+
+    def _judge(self, pace: Pace) -> None:
+        has_waited = sum(self._waits) > _START_SECONDS or len(self._waits) == self._waits.maxlen
+        if not self.has_tried and not (pace.is_starved and has_waited):
             return
         self._tried.add(self.setting)
         best = self.paces[self.best]
         is_leaner = self.setting is None or (self.best is not None and self.setting < self.best)
-        # The user's own workers are never given back: persistent ones cannot be slower.
-        must_leave = self.best is None and self.setting is not None and self._own.workers > 0
-        if self.setting is None and self.best is not None:
-            self.saved, self.error = pace.total - best.total, math.hypot(pace.error, best.error)
-        if pace.total < best.total * (1 if is_leaner else 1 - _LEAST_GAIN):
-            self.best, self.saved = self.setting, self.saved + best.total - pace.total
-            self.error = math.hypot(self.error, pace.error, best.error)
-        elif must_leave:
+        if pace.total < best.total * (1 + _LEAST_GAIN if is_leaner else 1 - _LEAST_GAIN):
+            self.best = self.setting
+        elif self.best is None and self.setting is not None and self._own.workers:
+            # The user's own workers are never given back: persistent ones cannot be slower.
             self.best, self.paces[self._own] = self._own, best
         self._move_on()
 
     def _move_on(self) -> None:
+        before = self.setting
         fitting = (
             s for s in self._candidates() if not s or s.workers * s.prefetch <= self.most_batches
         )
@@ -124,21 +139,34 @@ class Search:
             self.setting, self._next_look = self.best, _LOOK_GROWTH * self._seconds
             self._tried.clear()
         self.has_tried = True
-        self.discard_stretch()
+        if self.setting != before:
+            self.discard_stretch()
 
     def _candidates(self) -> list[Setting | None]:
         pace, (workers, prefetch) = self.paces[self.best], self.best or self._own
+        limit = self._cores if self.is_cpu_bound else min(4 * self._cores, _MOST_WORKERS)
         found: list[Setting | None] = []
+        if self.is_cpu_bound and self._cores == 1:
+            return found
         if self.best is None and pace.is_starved:
             load = pace.total * workers if workers else pace.wait
             enough = math.ceil(1.25 * load / max(pace.work, 1e-6))
             most = max(1, min(enough, self._cores, self.most_batches // prefetch))
             found += [Setting(most, prefetch), Setting(max(1, most // 2), prefetch)]
         elif pace.is_starved:
-            found += [Setting(min(2 * workers, 4 * self._cores, _MOST_WORKERS), prefetch)]
+            found += [Setting(min(2 * workers, max(limit, workers)), prefetch)]
             # Short waits come from uneven batches, which a longer queue evens out.
-            found += [Setting(workers, _DEEP_PREFETCH)] * (pace.wait < pace.work / 2)
+            found += [Setting(workers, _DEEP_PREFETCH)] * (
+                pace.wait < pace.work / 2 and workers < limit
+            )
         if self.best is not None and workers >= self._cores > 1:
-            found.append(Setting(workers // 2, prefetch))
-        is_close = self.saved < _CLEAR_GAIN * pace.total
-        return [*found, None] if is_close and not self._own.workers else found
+            own = self.paces.get(None)
+            # Fewer workers cannot win if their loading alone would take longer.
+            if self._own.workers or not own or own.wait / (workers // 2) < pace.total:
+                found.append(Setting(workers // 2, prefetch))
+        saved, error = self.saving
+        cost = (_TRIAL_BATCHES + _WARM_UP_BATCHES) * saved + _START_SECONDS
+        is_due = (
+            saved - error < _CLEAR_GAIN * pace.total or cost < _SECOND_LOOK_SHARE * self._seconds
+        )
+        return [*found, None] if is_due and not self._own.workers else found

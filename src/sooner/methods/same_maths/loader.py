@@ -110,7 +110,7 @@ class Loader(Method):
             self.stand_aside(f"no gain to be had yet: the loop waits {waited} for a batch")
         elif search.most_batches < Setting(1).prefetch:
             self.stand_aside("shared memory (/dev/shm) is too small for its batches")
-        elif len(search.paces) > 1:
+        elif search.is_settled:
             self.stand_aside(f"no gain from workers, though the loop waits {waited} for a batch")
 
     def _described(self, setting: Setting) -> str:
