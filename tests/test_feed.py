@@ -4,10 +4,12 @@ import copy
 import functools
 import multiprocessing
 import os
+import pathlib
 import pickle
 import random
 import sqlite3
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ from sooner.data.search import Search
 from sooner.data.transfer import OneAhead, Staged
 from sooner.data.workers import Setting
 
-SCALE = {"now": 1}
+SCALE, LOWERED = {"now": 1}, []
 
 
 class Numbers(Dataset):
@@ -205,6 +207,12 @@ def test_an_unsafe_dataset_is_left_alone_with_the_reason(feed, reason):
     assert reason in tuned.objection
 
 
+def test_paths_that_remember_their_text_are_no_change(feed):
+    files = [pathlib.Path(f"{index}.jpg") for index in range(50)]
+    feed(loader := DataLoader(Numbers(lambda s, i: len(str(s.files[i])), files=files), 4))
+    assert epochs(loader, 1)[1] > 0.7
+
+
 def test_loaders_that_cannot_be_tuned():
     class Stream(IterableDataset):
         def __iter__(self):
@@ -277,6 +285,22 @@ def test_a_dataset_that_fails_only_in_workers_loses_no_batch(feed):
     tuned = feed(loader := DataLoader(Numbers(at_home), 4))
     assert epochs(loader)[0] == epochs(DataLoader(Numbers(), 4))[0]
     assert "its workers failed (AssertionError" in tuned.objection
+
+
+def test_workers_yield_to_torchs_threads_unless_that_starves_them(feed, monkeypatch):
+    def priority(self, index):
+        if index == 40 and LOWERED:
+            time.sleep(2)
+        return index, bool(LOWERED)
+
+    monkeypatch.setattr(os, "nice", LOWERED.append)
+    monkeypatch.setattr("sooner.data.feed.cores_of_this_rank", lambda: 1)
+    tuned = feed(loader := DataLoader(Numbers(priority), 4), None)
+    tuned.search.setting, tuned.search.observe = Setting(1), lambda wait, work: None
+    indices, yielded = map(torch.cat, zip(*(values for values, _ in loader), strict=True))
+    assert (indices.tolist(), tuned.objection) == (list(range(50)), None)
+    assert not yielded[40:].any()
+    assert yielded[12]
 
 
 def test_copies_of_a_tuned_loader_are_plain(feed):

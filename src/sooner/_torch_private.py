@@ -248,9 +248,12 @@ class _IteratorSource:
 
     def __init__(self, loader: DataLoader[Any], around: Callable[[Any], Any]) -> None:
         self.loader, self.around = loader, around
+        self.latest: Callable[[], Any] = lambda: None
 
     def __call__(self) -> Any:
-        return self.around(lambda: DataLoader._get_iterator(self.loader))
+        iterator = self.around(lambda: DataLoader._get_iterator(self.loader))
+        self.latest = weakref.ref(iterator)
+        return iterator
 
     def __reduce__(self) -> Any:
         return getattr, (self.loader, "_get_iterator")
@@ -282,6 +285,9 @@ def running_iterator(loader: Any) -> Any:
     """One that is going through `loader`, which does not know its iterators."""
     if (sampler := getattr(loader, "_index_sampler", None)) is None:
         return None
+    if is_intercepted(loader) and (latest := loader._get_iterator.latest()) is not None:
+        return latest
+    # This takes a tenth of a second.
     iterators = (
         found for found in gc.get_objects() if issubclass(type(found), _BaseDataLoaderIter)
     )

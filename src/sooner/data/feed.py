@@ -32,6 +32,8 @@ from sooner.graph.pytree import tensors_in
 _INSPECTION_SPACING = 200
 # A worker counts as hung after these seconds, and so many times the longest wait before.
 _PATIENCE_SECONDS, _PATIENCE_WAITS = 20, 20
+# Likewise for one that yields the CPU, and gets none since other programs keep it busy.
+_STARVED_SECONDS, _STARVED_WAITS = 0.5, 4
 
 
 class Feed:
@@ -53,6 +55,7 @@ class Feed:
         self._next_inspection = self._longest_wait = self._opening = self._left_at = 0.0
         # For persistent workers of the loader's own: the dataset as they hold it.
         self._persisted: Inspection | None = None
+        self._may_yield = not loader.num_workers and pinned is None
         self._restarts, self._has_replaced = 0, False
         self._restore = intercept_iterators(loader, self._begin_epoch)
         if (kept := kept_iterator(loader)) is not None:
@@ -184,7 +187,11 @@ class Feed:
                     self._take(epoch)
                     return batch
             except Exception as error:
-                failure = summarize(error)
+                if self._pool is not None and self._pool.yields:
+                    self._may_yield = False
+                    self.search.discard_stretch()
+                else:
+                    failure = summarize(error)
         self._stop_workers()
         # An error of the dataset's own is raised here, as it is without workers.
         batch = self._fetch(epoch)
@@ -235,15 +242,23 @@ class Feed:
         if self._pool is None or self._pool.setting != setting:
             self._stop_workers()
             self._forked = self._inspect()
-            patience = _PATIENCE_SECONDS + _PATIENCE_WAITS * self._longest_wait
-            pins = self.is_pinning or (self.loader.pin_memory and torch.accelerator.is_available())
-            self._pool = Pool(self.loader, setting, pins, patience)
+            self._pool = self._new_pool(setting)
             if self.draws is None and (self.loader.num_workers or self.watch.is_random):
                 self.draws = 0 if self.loader.num_workers else self.watch.draws_per_sample
         if self._served is None or is_new_epoch:
             batches = self._pool.serve(epoch.requests(), epoch.iterator.seed)
             self._served = epoch, OneAhead(batches, self.device) if self.is_pinning else batches
         return self._served[1]
+
+    def _new_pool(self, setting: Setting) -> Pool:
+        # A worker that interrupts one of torch's threads keeps all the others waiting for it.
+        is_crowded = torch.get_num_threads() + setting.workers > cores_of_this_rank()
+        yields = self._may_yield and is_crowded and self.device.type == "cpu"
+        patience = _PATIENCE_SECONDS + _PATIENCE_WAITS * self._longest_wait
+        if yields:
+            patience = _STARVED_SECONDS + _STARVED_WAITS * self._longest_wait
+        pins = self.is_pinning or (self.loader.pin_memory and torch.accelerator.is_available())
+        return Pool(self.loader, setting, patience, pins=pins, yields=yields)
 
     def _inspect(self) -> Inspection:
         start, inspection = perf_counter(), inspect_dataset(self.loader)

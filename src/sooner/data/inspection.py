@@ -13,6 +13,7 @@ import sys
 import types
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,20 @@ import torch
 
 from sooner._torch_private import version_of
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, re.Pattern, np.generic)
+_ATOMS = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    slice,
+    re.Pattern,
+    np.generic,
+    PurePath,
+)
 _IGNORED = (logging.Logger, types.BuiltinFunctionType, property, torch.dtype, torch.device)
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 # Of a long container this many items are opened, and of a large array this many bytes are read.
@@ -134,11 +148,16 @@ def _children(place: str, value: Any) -> Iterator[tuple[str, Any]]:
                 if is_method or not name.startswith(("__", "_abc")):
                     yield f"{kind.__name__}.{name}", getattr(member, "__func__", member)
     elif not isinstance(value, types.ModuleType | np.ndarray | torch.Tensor):
-        slots = (n for n, _ in inspect.getmembers_static(type(value), inspect.ismemberdescriptor))
-        own = {n: getattr(value, n, None) for n in slots} if hasattr(value, "__slots__") else {}
+        own = {name: getattr(value, name, None) for name in _slots(type(value))}
         own |= getattr(value, "__dict__", {})
         yield from ((f"{place}.{name}", child) for name, child in own.items())
         yield f"{place}.__class__", type(value)
+
+
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    members = inspect.getmembers_static(kind, inspect.ismemberdescriptor)
+    return [name for name, _ in members] if hasattr(kind, "__slots__") else []
 
 
 def _read_by(place: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:

@@ -96,7 +96,7 @@ class Search:
             return
         self.paces[self.setting] = pace
         # The choice is still measured after it is made, so that a wrong one does not last.
-        is_harmful = len(self._waits) > 4 * _TRIAL_BATCHES and sum(self.saving) < 0
+        is_harmful = len(self._waits) > 2 * _TRIAL_BATCHES and sum(self.saving) < 0
         if self._seconds >= self._next_look or (is_harmful and not self._own.workers):
             self._next_look = 0.0
             self._judge(pace)
@@ -153,7 +153,7 @@ class Search:
             enough = math.ceil(1.25 * load / max(pace.work, 1e-6))
             most = max(1, min(enough, self._cores, self.most_batches // prefetch))
             found += [Setting(most, prefetch), Setting(max(1, most // 2), prefetch)]
-        elif pace.is_starved:
+        elif pace.is_starved and self._seconds * pace.wait / pace.total > 2 * _START_SECONDS:
             found += [Setting(min(2 * workers, max(limit, workers)), prefetch)]
             # Short waits come from uneven batches, which a longer queue evens out.
             found += [Setting(workers, _DEEP_PREFETCH)] * (
@@ -161,8 +161,9 @@ class Search:
             )
         if self.best is not None and workers >= self._cores > 1:
             own = self.paces.get(None)
-            # Fewer workers cannot win if their loading alone would take longer.
-            if self._own.workers or not own or own.wait / (workers // 2) < pace.total:
+            # Fewer can only win if these slow the loop, and if their loading would keep up.
+            slows = own is not None and pace.work > own.work * (1 + _LEAST_GAIN)
+            if self._own.workers or (own and slows and own.wait / (workers // 2) < pace.total):
                 found.append(Setting(workers // 2, prefetch))
         saved, error = self.saving
         cost = (_TRIAL_BATCHES + _WARM_UP_BATCHES) * saved + _START_SECONDS

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 from sooner._torch_private import stop_workers, unwatched_iterator
 from sooner.data.randomness import Request
 
+_LOWEST_PRIORITY = 19
+
 
 class Setting(NamedTuple):
     workers: int
@@ -32,8 +34,17 @@ class _Relay:
 
 
 class Pool:
-    def __init__(self, loader: DataLoader[Any], setting: Setting, pins: bool, patience: float):
-        self.setting, self._relay = setting, _Relay()
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        setting: Setting,
+        patience: float,
+        *,
+        pins: bool,
+        yields: bool,
+    ) -> None:
+        """If it `yields`, the workers only get the CPU time that nothing else wants."""
+        self.setting, self.yields, self._relay = setting, yields, _Relay()
         is_batched = loader.batch_sampler is not None
         sampling: dict[str, Any] = {"batch_sampler": self._relay}
         if not is_batched:
@@ -41,7 +52,7 @@ class Pool:
         if loader.num_workers:
             start, context = loader.worker_init_fn, loader.multiprocessing_context
         else:  # any other way to start them would run a script without a main guard again
-            start, context = _leave_signals_to_the_script, "fork"
+            start, context = functools.partial(_set_up_worker, yields), "fork"
         self._build = functools.partial(
             DataLoader,
             loader.dataset,
@@ -71,8 +82,10 @@ class Pool:
             stop_workers(self._loader)
 
 
-def _leave_signals_to_the_script(worker: int) -> None:
-    """Its handlers, which may save a checkpoint, were written for one process."""
+def _set_up_worker(yields: bool, worker: int) -> None:
+    if yields:
+        os.nice(_LOWEST_PRIORITY)
+    # The script's handlers, which may save a checkpoint, were written for one process.
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_IGN)

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from sooner._torch_private import batches_drawn, running_iterator
-from sooner.data.live import inner_loader
+from sooner.data.live import inner_loader, newest_iterator
 from sooner.errors import ConfigError
 
 
@@ -31,10 +31,14 @@ class Epochs:
     def updates(self) -> int:
         return max(1, int(self._batches / self.batches_per_update))
 
+    def _iterator(self) -> Any:
+        loader, iterator = newest_iterator() or (None, None)
+        return iterator if loader is self._loader else running_iterator(self._loader)
+
     def note_update(self) -> None:
         if self.is_counted:
             return
-        if self._first is None and (iterator := running_iterator(self._loader)) is not None:
+        if self._first is None and (iterator := self._iterator()) is not None:
             self._first = weakref.ref(iterator), batches_drawn(iterator)
             return
         self.is_counted = True
