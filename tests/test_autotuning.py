@@ -1,6 +1,7 @@
 """Autotuning: what it decides on real steps, what it rejects, and when its choices are fixed."""
 
 import copy
+import functools
 import math
 import random
 
@@ -94,6 +95,23 @@ def test_the_gain_is_that_of_all_choices_together():
     loop.settle(X).train(X, 64)
     gain = loop.autotuner.gain(loop.run._runtime.attachment.recent_steps)
     assert (gain.ratio, gain.unmeasured) == (pytest.approx(1.1 / 0.45), [])
+
+
+@pytest.mark.parametrize("needs_whole_batch", [False, True])
+def test_a_large_batch_is_checked_on_a_sample_unless_that_fails(monkeypatch, needs_whole_batch):
+    monkeypatch.setattr("sooner.runtime.dry_run._LARGE_PASS", 1)
+    sizes = []
+    note = functools.partial(list.append, sizes).__call__  # out of the reach of dry runs
+
+    class Network(nn.Conv2d):
+        def forward(self, x):
+            note(len(x))
+            return super().forward(x) + torch.zeros(32 if needs_whole_batch else 1, 1, 1, 1)
+
+    loop = Scripted(nn.Sequential(Network(3, 2, 3)), lambda on: 1.0, m.ChannelsLast())
+    assert loop.train(batch(0, 32)[0], 1).applied == ["channels_last"]
+    # The trace and the real pass, with the two passes of the check between them.
+    assert sizes == ([32, 4, 4, 32, 32, 32] if needs_whole_batch else [32, 4, 4, 32])
 
 
 def _verdict(seed, true_ratio, noise, remaining):

@@ -1,5 +1,6 @@
 """Judges a faster path by what it computes and the memory that it holds, beside the plain one."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -51,9 +52,17 @@ class Check:
         # False if the plain pass could not be run, so that an objection is not the candidate's.
         self.is_conclusive = True
 
+    @functools.cached_property
+    def _on_sample(self) -> "Check | None":
+        sample = self._dry_run.sample if self._output_gradients is None else None
+        return sample and Check(sample, self._methods, self._context)
+
     def objection(self) -> str | None:
         at_work = [method for method in self._methods if method.is_on]
         as_trained = any(method.is_checked_as_trained for method in at_work)
+        if not as_trained and self._on_sample and self._on_sample.objection() is None:
+            self.distances, self.is_conclusive = self._on_sample.distances, True
+            return None
         with_dropout = as_trained
         plain = self._observe_plain(with_dropout, perturbed=False)
         if isinstance(plain, str) and not with_dropout:  # its random parts decide what it returns
@@ -129,12 +138,12 @@ class Check:
             return "it changes the dtype, shape or layout of an output, or of a tensor that is kept"
         if self._output_gradients and candidate.gradients.keys() != plain.gradients.keys():
             return "it changes which parameters get a gradient"
-        extra = candidate.saved_bytes - plain.saved_bytes
+        extra = (candidate.saved_bytes - plain.saved_bytes) / self._dry_run.share
         if extra <= _LITTLE_MEMORY or self._output_gradients:
             return None
         trained = sum(p.nbytes for p in self._dry_run.model.parameters() if p.requires_grad)
         # Besides the activations, the gradients and an optimizer's state may be yet to come.
-        needed = plain.saved_bytes + 3 * trained
+        needed = plain.saved_bytes / self._dry_run.share + 3 * trained
         spare = free_memory(self._dry_run.device) - needed
         if extra <= min(_MOST_EXTRA_MEMORY * needed, spare / 2):
             return None

@@ -1,6 +1,7 @@
 """Runs the model on a real batch and leaves no trace, to see what it does or to check a method."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeVar
@@ -8,13 +9,18 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sooner.distributed.collectives import is_distributed
 from sooner.errors import summarize
+from sooner.graph.pytree import map_tensors
 from sooner.graph.sandbox import Inputs, device_of, run_sandboxed
 from sooner.graph.trace import Trace, trace_forward
 from sooner.runtime.events import Batch, Call, EntryPoint
 from sooner.runtime.wrappings import Kind, Wrappings
 
 Result = TypeVar("Result")
+
+# A pass whose operators put out fewer elements is not worth cutting down to one row in eight.
+_LARGE_PASS, _ROWS_PER_SAMPLED_ROW = 1 << 23, 8
 
 
 class PassListener(Protocol):
@@ -39,6 +45,8 @@ class DryRun:
         self.model, self.entry, self.inputs = model, entry, inputs
         self._wrappings = wrappings
         self.failure = ""
+        # Of the loop's batch.
+        self.share = 1.0
 
     def of(self, entry: EntryPoint, inputs: Inputs) -> "DryRun":
         """One like it, for another pass."""
@@ -63,6 +71,29 @@ class DryRun:
         except Exception as error:
             self.failure = f"a dry run of the model failed ({summarize(error)})"
             return None
+
+    @functools.cached_property
+    def sample(self) -> "DryRun | None":
+        """One on a few rows of a large batch. What fails on it must be tried on the whole.
+
+        Not on a GPU, where passes are quick and an index out of range would end the process, nor
+        with other ranks, which would have to agree on it.
+        """
+        tensors = [tensor for tensor in self.inputs.tensors if tensor.dim()]
+        is_plain = all(type(t) is Tensor and t.layout == torch.strided for t in tensors)
+        if self.trace is None or self.device.type != "cpu" or is_distributed() or not is_plain:
+            return None
+        sizes = {0 if tensor.is_nested else len(tensor) for tensor in tensors}
+        is_large = sum(math.prod(op.shape) for op in self.trace.ops) >= _LARGE_PASS
+        if len(sizes) != 1 or (size := sizes.pop()) < 4 or not is_large:
+            return None
+        step = min(_ROWS_PER_SAMPLED_ROW, size // 2)
+        both = map_tensors(
+            lambda t: t[::step] if t.dim() else t, (self.inputs.args, self.inputs.kwargs)
+        )
+        sample = self.of(self.entry, Inputs(*both))
+        sample.trace, sample.share, sample.sample = self.trace, math.ceil(size / step) / size, None
+        return sample
 
     def forward(self, methods: Sequence[PassListener], read: Callable[[Any], Result]) -> Result:
         """What `read` finds in the output of a forward pass, with only `methods` at work."""

@@ -23,6 +23,8 @@ from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Call, Update
 
 _LEAST_DEAD = 0.1
+# With so much in a sample of the batch, the rest need not be looked at.
+_CLEARLY_DEAD = 0.3
 # Recording an operator takes about as long as so many multiplications of the forward pass do,
 # with their backward pass: on one thread of a CPU, and by estimate on a GPU.
 _OVERHEAD = {"cpu": 3e6, "cuda": 1e9}
@@ -81,9 +83,13 @@ class DeadRows(OwnMasks):
         return self._survey if isinstance(self._survey, str) else [True]
 
     def _find_dead_share(self, dry_run: DryRun, conditions: Conditions) -> str | float:
-        if isinstance(seen := self._observe(dry_run, True, loss := StandInLoss()), str):
+        for tried in filter(None, (dry_run.sample, dry_run)):
+            seen = self._observe(tried, True, loss := StandInLoss())
+            dead = (self._ledger.whole_work - self._ledger.work) / (self._work * tried.share)
+            if not isinstance(seen, str) and dead > _CLEARLY_DEAD:
+                break
+        if isinstance(seen, str):
             return seen
-        dead = (self._ledger.whole_work - self._ledger.work) / self._work
         dead = min(self.context.gather(dead))
         if conditions.is_timed and dead < _LEAST_DEAD:
             return f"only {dead:.0%} of the first batch's arithmetic reaches no loss"
@@ -132,6 +138,8 @@ class DeadRows(OwnMasks):
         return self.context.any_reason(reason)
 
     def _objection_to_gradients(self, dry_run: DryRun) -> str | None:
+        if dry_run.sample and not self._objection_to_gradients(dry_run.sample):
+            return None
         plain, ours = (
             self._observe(dry_run, is_on, StandInLoss(), output_gradients={})
             for is_on in (False, True)
