@@ -153,6 +153,6 @@ def _fewer_steps(runtime: Runtime, level: str) -> str:
     if level != "fast":
         return 'level "fast" may need fewer steps; sooner compare can check that'
     applied = [method.name for method in runtime.methods if method.applied]
-    if (share := share_of_usual_steps(applied)) < 1:
+    if (share := share_of_usual_steps(applied, runtime.budget.expected_updates)) < 1:
         return f"try {share:.0%} of your usual steps for the same quality; that is an estimate"
     return "check with sooner compare whether a shorter run reaches the same score"

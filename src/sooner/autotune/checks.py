@@ -55,7 +55,7 @@ class Check:
     @functools.cached_property
     def _on_sample(self) -> "Check | None":
         sample = self._dry_run.sample if self._output_gradients is None else None
-        return sample and Check(sample, self._methods, self._context)
+        return None if sample is None else Check(sample, self._methods, self._context)
 
     def objection(self) -> str | None:
         at_work = [method for method in self._methods if method.is_on]
