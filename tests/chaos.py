@@ -31,6 +31,8 @@ from sooner.ft import checkpoint_format, records, recovery
 from sooner.shards import local
 
 SAMPLES, BATCH = 48, 4
+# What saboteurs have wrapped. A process may call `main` many times.
+_ORIGINALS = {}
 
 
 class Noisy(Dataset):
@@ -58,12 +60,15 @@ def fault(rank, step, phase, kind="kill", times=1):
 class Saboteur:
     def __init__(self, folder, faults, rank):
         self.folder, self.rank, self.step = folder, rank, 0
-        self.faults = [(index, f) for index, f in enumerate(faults) if f["rank"] == rank]
+        self.faults = faults
 
     def at(self, phase):
         """Commits the faults that are due, once. Returns the factor for the loss."""
-        for index, due in self.faults:
-            if due["phase"] == phase and due["step"] in (self.step, None):
+        for index, due in enumerate(self.faults):
+            if (due["rank"], due["phase"]) == (self.rank, phase) and due["step"] in (
+                self.step,
+                None,
+            ):
                 marks = (self.folder / f"fault-{index}-{n}" for n in range(due["times"]))
                 if mark := next((mark for mark in marks if not mark.exists()), None):
                     mark.write_text(str(time.time()))
@@ -99,6 +104,15 @@ class Saboteur:
             signal.SIGTERM
         )
 
+    def sigint(self):
+        signal.raise_signal(signal.SIGINT)
+
+    def quit(self):
+        sys.exit(2)
+
+    def device_error(self):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
     def error(self):
         raise KeyError("the user's own mistake")
 
@@ -110,7 +124,7 @@ class Saboteur:
         local(slots["exp_avg"]).view(-1).view(torch.int32)[0] ^= 1 << 20
 
     def before(self, owner, name, phase):
-        real = getattr(owner, name)
+        real = _ORIGINALS.setdefault((owner, name), getattr(owner, name))
         setattr(owner, name, lambda *a, **k: (self.at(phase), real(*a, **k))[1])
 
 
@@ -193,9 +207,9 @@ def _resources(plan, step):
     return [pages * 4096, *(len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd"))]
 
 
-def launch(folder, plan):
+def launch(folder, plan, main=train):
     warnings.filterwarnings("ignore", ".*(lr_scheduler|units to freeze|no two workers)")
-    ft.launch(lambda: train(Path(folder), plan), **plan.get("launch", {}))
+    ft.launch(lambda: main(Path(folder), plan), **plan.get("launch", {}))
 
 
 def free_port():
@@ -204,16 +218,27 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _keeper(folder, plan, rank, size, port):
+def become_worker(folder, rank, size, port):
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script
     os.dup2(os.open(folder / f"stderr-{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    if size > 1:
-        os.environ.update(
-            RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
-        )
-        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", CUDA_VISIBLE_DEVICES="")
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    launch(folder, plan)
+    vars(os).pop("waitid", None)  # as on macOS
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", CUDA_VISIBLE_DEVICES="")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+
+
+def _keeper(folder, plan, main, rank, size, port):
+    become_worker(folder, rank, size, port)
+    launch(folder, plan, main)
+
+
+def quick_processes():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([*SLOW_IMPORTS, "sooner.ft.resident"])
+    return context
 
 
 class Outcome:
@@ -248,14 +273,12 @@ class Outcome:
         return sorted(path.name for path in (self.folder / "checkpoints").glob("step-*"))
 
 
-def run(folder, size=3, interrupt=None, **plan):
+def run(folder, size=3, interrupt=None, main=train, **plan):
     """A torchrun that starts at once: it holds the store, and stops all if one fails."""
     folder.mkdir(exist_ok=True)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
     keepers = [
-        context.Process(target=_keeper, args=(folder, plan, r, size, store.port))
+        quick_processes().Process(target=_keeper, args=(folder, plan, main, r, size, store.port))
         for r in range(size)
     ]
     for keeper in keepers:

@@ -11,8 +11,11 @@ import time
 from pathlib import Path
 
 import chaos
+import psutil
 import pytest
+import soak
 import torch
+import whole_loop
 from chaos import Outcome, fault
 from hosts import ADDRESSES, two_hosts
 from support import assert_same
@@ -29,12 +32,12 @@ def agents():
     """Starts torchrun agents, and ends those that a failed test leaves."""
     started = []
 
-    def start(folder, plan, options, host=()):
+    def start(folder, plan, options, host=(), script=chaos):
         folder.mkdir(exist_ok=True)
         command = [*host, sys.executable, "-m", "torch.distributed.run", *options.split()]
         settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
         with (folder / "stderr-agents").open("a") as log:
-            command += [chaos.__file__, folder, json.dumps(plan)]
+            command += [script.__file__, folder, json.dumps(plan)]
             started.append(subprocess.Popen(command, stderr=log, env=os.environ | settings))
         return started[-1]
 
@@ -57,6 +60,73 @@ def test_torchrun_replaces_a_trainer_and_restarts_after_a_dead_keeper(tmp_path, 
     outcome = finished(tmp_path / "a", 2, agents(tmp_path / "a", plan, options))
     assert_same(outcome.results(), chaos.run(tmp_path / "b", 2).results())
     assert [event["step"] for event in outcome.events("resume")] == [7]
+
+
+def wait_until(condition, folder):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline, Outcome(folder, 2).stderr()
+        time.sleep(0.1)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_killed_torchrun_leaves_the_last_step_and_no_process(tmp_path, agents, number):
+    options = f"--nproc-per-node 2 --master-port {chaos.free_port()}"
+    agent = agents(tmp_path, {"steps": 10**6, "pause": 0.02}, options, script=whole_loop)
+    wait_until(lambda: whole_loop.highest_commit(tmp_path) > 5, tmp_path)
+    processes = psutil.Process(agent.pid).children(recursive=True)
+    agent.send_signal(number)
+    wait_until(lambda: all(map(has_ended, processes)), tmp_path)
+    assert len(processes) == 4
+    saved = Outcome(tmp_path, 2).checkpoints()[-1]
+    assert saved == f"step-{whole_loop.highest_commit(tmp_path):09}"
+
+
+@pytest.mark.chaos
+def test_an_agent_is_lost_and_comes_back(tmp_path, agents):
+    folder = tmp_path / "a"
+    options = "--nnodes 1:2 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d"
+    options += f" --rdzv-endpoint 127.0.0.1:{chaos.free_port()} --rdzv-conf is_host="
+    # The fault holds the job at that step until the node is back.
+    plan = {"steps": 60, "pause": 0.05, "faults": [fault(0, 50, "forward", "add_node")]}
+    host, lost = (agents(folder, plan, f"{options}{n}", script=whole_loop) for n in (1, 0))
+    wait_until(lambda: whole_loop.highest_commit(folder) > 2, folder)
+    for process in [psutil.Process(lost.pid), *psutil.Process(lost.pid).children(recursive=True)]:
+        process.kill()
+    wait_until((folder / "fault-0-0").exists, folder)
+    outcome = finished(folder, 2, host, agents(folder, plan, f"{options}0", script=whole_loop))
+    assert [event["after"] for event in outcome.events("resize")] == [1, 2]
+    assert not outcome.events("resume")
+    expected = whole_loop.run(tmp_path / "b", 2, steps=60).results()
+    torch.testing.assert_close(outcome.results(), expected, atol=1e-5, rtol=0)
+    whole_loop.assert_each_sample_once_an_epoch(folder, 60)
+
+
+@pytest.mark.chaos
+def test_a_job_ends_while_an_agent_is_away(tmp_path, agents):
+    options = "--nnodes 1:2 --local-addr 127.0.0.1 --rdzv-backend c10d"
+    options += f" --rdzv-endpoint 127.0.0.1:{chaos.free_port()} --rdzv-conf is_host="
+    plan = {"steps": 60, "pause": 0.05}
+    host, lost = (agents(tmp_path, plan, f"{options}{n}", script=whole_loop) for n in (1, 0))
+    wait_until(lambda: whole_loop.highest_commit(tmp_path) > 2, tmp_path)
+    lost.kill()
+    # torchrun by itself would wait five minutes for the other.
+    assert host.wait(150) == 0
+    assert [event["after"] for event in Outcome(tmp_path, 1).events("resize")] == [1]
+
+
+@pytest.mark.chaos
+def test_a_soak_of_1000_faults_of_all_kinds(tmp_path):
+    jobs = soak.soak(tmp_path / "record.json", 1000)
+    assert sum(sum(job["faults"].values()) for job in jobs) == 1000
 
 
 @pytest.mark.chaos

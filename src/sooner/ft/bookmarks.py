@@ -34,11 +34,13 @@ class Bookmarks:
 
     def state(self) -> dict[str, Any]:
         rerun = self._before.outline if self._before and self.needs_rerun else None
-        return {"loop": self.loop, "rerun": rerun}
+        unfailing = None if self._unfailing is None else sorted(self._unfailing)
+        return {"loop": self.loop, "rerun": rerun, "unfailing": unfailing}
 
     def load(self, state: dict[str, Any]) -> None:
         """Follows the load of the setup itself."""
         self.loop, self.needs_rerun = state["loop"], state["rerun"] is not None
+        self._unfailing = None if state["unfailing"] is None else set(state["unfailing"])
         self._before = Snapshot(state["rerun"]) if self.needs_rerun else None
         self._after = self._anonymous() if self.needs_rerun else None
         self._loaded = self._anonymous() if self._setup.awaited else None

@@ -38,7 +38,7 @@ class Committer:
         )
         pairs = zip(connection.parts, records, strict=True)
         if len({(part, r.step, r.checksum) for part, r in pairs}) > len(set(connection.parts)):
-            self.supervisor.fail()
+            self.supervisor.fail(is_agreed=True)
             return False, False
         if connection.replicas > 1 and progress.checksum_after_update not in (None, checksum):
             progress.edits_weights = True
@@ -51,7 +51,8 @@ class Committer:
             progress.keep_copy()
         progress.step = None  # if the update raises, this rank's state is half old and half new
         updater.update(clip_norm)
-        self.supervisor.cluster.require_intact()
+        if connection.update_has_collectives:
+            self.supervisor.cluster.require_intact()
         self._advance(own, records)
         return True, False
 
@@ -97,9 +98,8 @@ class Committer:
         ranks = [rank for rank, record in enumerate(records) if not record.is_finite]
         supervisor.nan_replays = max(record.nan_replays for record in records) + 1
         if supervisor.nan_replays == 1:
-            supervisor.fail(
-                "had gradients that were not finite" if progress.rank in ranks else None
-            )
+            cause = "had gradients that were not finite" if progress.rank in ranks else None
+            supervisor.fail(cause, is_agreed=True)
             return False, False
         if not self._skips_nan:
             raise LastingNaN(

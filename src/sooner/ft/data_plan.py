@@ -64,16 +64,17 @@ def describe(loader: DataLoader[Any], world_size: int) -> dict[str, Any]:
         facts |= {"batch size": sampler.batch_size, "drop_last": sampler.drop_last}
         sampler = sampler.sampler
     kind = type(sampler)
-    if facts["batch size"] is not None and kind is DistributedSampler:
-        if sampler.num_replicas == world_size and len(sampler.dataset) == length:
-            own = {"sampler seed": sampler.seed, "sampler drop_last": sampler.drop_last}
-            return {**facts, "sampler": DISTRIBUTED, "shuffle": sampler.shuffle, **own}
+    is_batched = facts["batch size"] is not None
+    is_shared = kind is DistributedSampler and sampler.num_replicas == world_size
+    if is_batched and is_shared and len(sampler.dataset) == length:
+        own = {"sampler seed": sampler.seed, "sampler drop_last": sampler.drop_last}
+        return {**facts, "sampler": DISTRIBUTED, "shuffle": sampler.shuffle, **own}
     is_plain = kind in (RandomSampler, SequentialSampler) and len(sampler) == length
-    if facts["batch size"] is not None and is_plain and not getattr(sampler, "replacement", False):
+    if is_batched and is_plain and not getattr(sampler, "replacement", False):
         facts["own generator"] = getattr(sampler, "generator", None) is not None
         return {**facts, "sampler": kind.__name__, "shuffle": kind is RandomSampler}
     # A batch sampler's length may change from epoch to epoch.
-    is_sized = facts["batch size"] is not None and hasattr(sampler, "__len__")
+    is_sized = is_batched and hasattr(sampler, "__len__")
     return {
         **facts,
         "sampler": f"{kind.__name__} (custom)",

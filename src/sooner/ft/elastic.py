@@ -59,6 +59,7 @@ class ElasticMembership(Membership):
         generation, members = self.generation, self.members
         neighbour = members[(self.rank + 1) % len(members)]
         if self._is_formed and not self._watched.living([neighbour]):
+            self._declare_broken(store, generation)
             store.compare_set("generation", str(generation), str(generation + 1))
 
     def _have_all_come(self, is_first_try: bool, waited: float) -> bool:

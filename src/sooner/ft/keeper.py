@@ -1,6 +1,7 @@
 """The process that torchrun watches. It forks the trainer, and another when that one fails."""
 
 import contextlib
+import gc
 import math
 import os
 import signal
@@ -117,6 +118,8 @@ class Keeper:
         status = 1
         try:
             os.setpgid(0, 0)
+            # A collection would otherwise walk, and so copy, all that the keeper has imported.
+            gc.freeze()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             die_with_parent()

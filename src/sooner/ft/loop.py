@@ -21,6 +21,8 @@ class Loop:
         self._supervisor, self._committer = supervisor, committer
         self._progress, self._cluster = supervisor.progress, supervisor.cluster
         self._is_step_out = False
+        # Whether a signal has ended the user's code in the middle.
+        self._was_cut_short = False
 
     @property
     def committed(self) -> int:
@@ -93,6 +95,7 @@ class Loop:
             yield step
         finally:
             supervisor.is_in_users_code = self._is_step_out = False
+            self._was_cut_short = self._cluster.stop.is_honoured and bool(step.committed)
         if step.committed is None:
             raise RuntimeError(
                 f"Step {step.index} ended without step.commit(). Call it in every step."
@@ -126,5 +129,8 @@ class Loop:
 
     def _leave(self) -> None:
         self._cluster.vitals.is_stepping = False
+        if self._was_cut_short:
+            # The resumed job then runs the user's code after the commit again.
+            self._progress.bookmarks.roll_back()
         self._supervisor.saver.save_last_moment()
         self._supervisor.pause()

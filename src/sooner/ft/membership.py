@@ -25,6 +25,7 @@ from sooner._versions import set_group_timeout
 from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.errors import summarize
 from sooner.ft.cluster import Cluster, Interrupted, Unrecoverable
+from sooner.ft.sockets import Socket, open_sockets, shut_down
 from sooner.ft.vitals import Vitals
 
 _BARRIER_POLL_SECONDS, _WAIT_POLL_SECONDS, _NCCL_POLL_SECONDS = 0.004, 0.05, 0.0002
@@ -59,7 +60,9 @@ class Membership(Cluster):
         # What the watcher's thread has found: the latest generation, and a host that is gone.
         self._newest, self._loss = 0, ""
         self._is_formed = self._was_member = self._was_aborted = False
-        self._groups_lock = threading.Lock()
+        self._groups_lock, self._sockets = threading.Lock(), set[Socket]()
+        if vitals.cause:
+            self._declare_broken(self._store, self.generation - 1)
         self.connect_seconds = _CONNECT_SECONDS + _CONNECT_SECONDS_PER_RANK * self.size
         threading.Thread(target=self._watch, args=(connect(),), daemon=True).start()
 
@@ -73,9 +76,11 @@ class Membership(Cluster):
                 self._watch_neighbour(store)
                 self._newest = store.add("generation", 0)
                 with self._groups_lock:
-                    if self._is_formed and (self.is_outdated or self._loss):
-                        # FSDP2 and the user wait for NCCL where nothing else can reach them.
-                        self._abort_nccl()
+                    if self._is_formed and (
+                        self._loss or store.check([f"{self.generation}/broken"])
+                    ):
+                        # FSDP2 and the user wait where nothing else can reach them.
+                        self._abort()
                 time.sleep(_WATCH_SECONDS)
 
     def _watch_neighbour(self, store: Store) -> None:
@@ -86,7 +91,14 @@ class Membership(Cluster):
         elif now - since > self._silence_limit:
             self._loss = f"Rank {rank} and its keeper are gone, perhaps with their host."
 
-    def _abort_nccl(self) -> None:
+    @staticmethod
+    def _declare_broken(store: Store, generation: int) -> None:
+        """A new generation alone does not say so: a node may only wish to join."""
+        store.set(f"{generation}/broken", "")
+
+    def _abort(self) -> None:
+        shut_down(self._sockets)
+        self._sockets = set()
         if "nccl" in self._backend and not self._was_aborted:
             self._was_aborted = True
             abort_together(all_process_groups())
@@ -110,6 +122,7 @@ class Membership(Cluster):
         if not self.can_regroup:
             raise Unrecoverable("A worker failed, and no other holds a copy of its shards.")
         with self._store_errors():
+            self._declare_broken(self._store, self.generation)
             self._raise_generation()
         self.form()
 
@@ -140,7 +153,7 @@ class Membership(Cluster):
         with self._groups_lock:
             if is_distributed():
                 groups = all_process_groups()
-                self._abort_nccl()
+                self._abort()
                 dist.destroy_process_group()
                 threading.Thread(target=groups.clear, daemon=True).start()
             self._is_formed = self._was_aborted = False
@@ -167,6 +180,7 @@ class Membership(Cluster):
 
     def _connect(self, seconds: float) -> bool:
         store, hook = PrefixStore(str(self.generation), self._store), sys.excepthook
+        earlier = open_sockets()
         try:
             dist.init_process_group(
                 self._backend, None, timedelta(seconds=seconds), self.size, self.rank, store
@@ -176,6 +190,7 @@ class Membership(Cluster):
             return False
         finally:
             sys.excepthook = hook  # each call wraps it once more
+        self._sockets = open_sockets() - earlier
         set_group_timeout(dist.group.WORLD, timedelta(seconds=self.timeout))
         return True
 

@@ -69,7 +69,7 @@ class Progress:
             plan = batches.plan_of_format_1(state["step"], [row["data"] for row in rows])
             rows = [{**row, "data": [(*row["data"][1:], None)] * 2} for row in rows]
             state = {**state, "ranks": list(map(encode, rows)), "data": plan}
-            state |= {"members": [], "loop": 0, "rerun": None}
+            state |= {"members": [], "loop": 0, "rerun": None, "unfailing": None}
         return {**state, "data": batches.fit(state["data"])}
 
     def load(self, state: dict[str, Any]) -> None:
@@ -90,7 +90,7 @@ class Progress:
         present, name = self._cluster.members, self._cluster.members[self.rank]
         if name in self.members:
             return dict(decode(self.table[self.members.index(name)]))
-        owners = self.members or [None] * len(self.table)
+        owners = self.members or [""] * len(self.table)
         free = [row for row, owner in zip(self.table, owners, strict=True) if owner not in present]
         place = [member for member in present if member not in self.members].index(name)
         if place < len(free):

@@ -13,6 +13,10 @@ STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGHUP") if h
 _GRACE_SECONDS, _RETRY_SECONDS = 3.0, 0.05
 
 
+def has_usual_handler(number: int) -> bool:
+    return signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
+
+
 def exit_for(number: int) -> BaseException:
     """What ends the script as the signal would have."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
@@ -45,8 +49,7 @@ class StopRequest:
             return
         self.number, self.is_honoured, self._may_interrupt = 0, False, may_interrupt
         # The user's own handlers stay, and so does nohup's. SIGTERM is always the job's.
-        usual = (signal.SIG_DFL, signal.default_int_handler)
-        taken = [n for n in numbers if n == signal.SIGTERM or signal.getsignal(n) in usual]
+        taken = [n for n in numbers if n == signal.SIGTERM or has_usual_handler(n)]
         earlier = {number: signal.signal(number, self._note) for number in taken}
         try:
             yield

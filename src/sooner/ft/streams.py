@@ -1,6 +1,5 @@
 """A step's batches from an `IterableDataset`, resumed through torchdata's state protocol."""
 
-import copy
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -22,10 +21,20 @@ def _is_stateful(item: Any) -> bool:
     return hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
 
 
+def _has_shuffle_buffer(item: Any) -> bool:
+    """Hugging Face's streams are a tree of iterables, and their state does not name this one."""
+    if isinstance(item, list):
+        return any(map(_has_shuffle_buffer, item))
+    kinds = type(item).__mro__
+    if not any(kind.__module__ == "datasets.iterable_dataset" for kind in kinds):
+        return False
+    parts = (part for name, part in vars(item).items() if "ex_iterable" in name)
+    return "BufferShuffled" in kinds[0].__name__ or any(map(_has_shuffle_buffer, parts))
+
+
 def _obstacle_to_seeking(dataset: Any) -> str | None:
     if _is_stateful(dataset):
-        is_hugging_face = type(dataset).__module__.startswith("datasets.")
-        if is_hugging_face and "BufferShuffled" in repr(copy.deepcopy(dataset).state_dict()):
+        if _has_shuffle_buffer(dataset):
             return "leaves its shuffle buffer out of its state"
         return None
     if inspect.isgeneratorfunction(type(dataset).__iter__) or not _is_stateful(iter(dataset)):

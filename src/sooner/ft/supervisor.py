@@ -50,10 +50,13 @@ class Supervisor:
         # Counted until the job gets further than ever, so that going back cannot loop.
         self._furthest = self._recoveries = self.nan_replays = 0
         self._last_error: tuple[int, str] | None = None
-        self._cut_by = ""
+        self._cut_by, self._is_agreed = "", False
+        # The seconds that a second call of `main` has taken to get here.
+        self._in_main = 0.0
         if (inherited := cluster.inheritance) is not None:
             cluster.inheritance = None
-            self._furthest, self._recoveries, self._cause, self.step_began, state = inherited
+            self._furthest, self._recoveries, self._cause, self.step_began, cut, state = inherited
+            self._in_main = time.monotonic() - cut
             if state is not None:
                 progress.load(state)
 
@@ -63,8 +66,9 @@ class Supervisor:
         if step > self._furthest:
             self._furthest, self._recoveries, self._last_error = step, 0, None
 
-    def fail(self, cause: str | None = None) -> None:
-        self.is_broken, self._cause = True, cause or self._cause
+    def fail(self, cause: str | None = None, *, is_agreed: bool = False) -> None:
+        """With `is_agreed`, every rank has found the fault in the same exchange."""
+        self.is_broken, self._cause, self._is_agreed = True, cause or self._cause, is_agreed
 
     def note_failure(self, error: BaseException, step: int) -> None:
         """The step is replayed, unless this rank's own code has now failed in it twice."""
@@ -111,14 +115,14 @@ class Supervisor:
 
     def hand_over(self) -> None:
         """A failure has ended `main`. Leaves the state for the `Job` of its next call."""
-        progress = self.progress
+        progress, cut, self._is_agreed = self.progress, time.monotonic(), False
         progress.bookmarks.roll_back()
         self._or_stop(self._regroup)
         if progress.step is None:
             progress.go_back()
         state = None if progress.step is None else copied(progress.state(), "cpu")
         counts = (self._furthest, self._recoveries)
-        self.cluster.inheritance = (*counts, self._cause, self.step_began, state)
+        self.cluster.inheritance = (*counts, self._cause, self.step_began, cut, state)
 
     def _or_stop(self, action: Callable[[], None]) -> None:
         try:
@@ -143,6 +147,8 @@ class Supervisor:
                 "ranks keep differing, your loop changes weights differently on each."
             )
         self.pause()
+        if self._is_agreed and not self.cluster.can_regroup:
+            return
         self.connection.close()
         self.cluster.regroup()
         self.progress.journal.rank = self.cluster.rank
@@ -165,7 +171,7 @@ class Supervisor:
             seconds = {
                 "noticing": self._unnoticed,
                 "regrouping": times[1] - times[0],
-                "rebuilding": times[2] - times[1],
+                "rebuilding": times[2] - times[1] + self._in_main,
                 "healing": now - times[2],
             }
             report = {
@@ -204,6 +210,7 @@ class Supervisor:
         self.nan_replays = max(reports["NaN replays"])
         self._furthest = max(self._furthest, progress.step or 0)
         self.is_broken, self.is_verified, self._cause, self._unnoticed = False, True, None, 0.0
+        self._in_main = 0.0
         if min(reports["loops"]) == 0 and max(reports["loops"]) > 1:
             # A new worker passes the code between the earlier loops, and must not do so alone.
             raise Interrupted("Every rank has to call main again.")
