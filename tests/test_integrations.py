@@ -305,6 +305,7 @@ def test_bad_arguments_and_missing_extras(monkeypatch):
     with pytest.raises(ConfigError, match="Unknown level"):
         integrations.HuggingFaceCallback("fats")
     monkeypatch.delitem(sys.modules, "sooner.integrations.huggingface")
+    monkeypatch.delitem(sys.modules, "sooner.integrations.huggingface_last_moment")
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r'pip install "sooner\[huggingface\]"'):
         integrations.HuggingFaceCallback()

@@ -2,21 +2,22 @@
 
 from typing import Any
 
-from transformers import TrainerCallback
-
 from sooner._torch_private import without_compiler
 from sooner.errors import ConfigError
+from sooner.integrations.huggingface_last_moment import LastMoment
 from sooner.integrations.staged import Habits, StagedBoost
 from sooner.run import Run
 
 
-class HuggingFaceCallback(TrainerCallback):
+class HuggingFaceCallback(LastMoment):
     """Takes the arguments of `sooner.boost`, and finds `total_steps` itself.
 
-    Once training has begun, `run` holds the `Run`.
+    Once training has begun, `run` holds the `Run`. With `last_moment`, a signal or a dead peer
+    makes the Trainer save a checkpoint of its last step.
     """
 
-    def __init__(self, level: str = "safe", **options: Any) -> None:
+    def __init__(self, level: str = "safe", *, last_moment: bool = True, **options: Any) -> None:
+        super().__init__(is_on=last_moment)
         self._staged = StagedBoost(level, options)
         self.run: Run | None = None
 
@@ -27,6 +28,7 @@ class HuggingFaceCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         _refuse_unsupported(args)
+        super().on_train_begin(args, state, control)
         habits = Habits(
             steps=state.max_steps,
             accumulates=args.gradient_accumulation_steps > 1,

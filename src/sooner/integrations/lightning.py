@@ -4,27 +4,37 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import nn
 
 from sooner._torch_private import compiled_module, without_compiler
 from sooner.errors import ConfigError, suggest
+from sooner.integrations.lightning_last_moment import LastMoment
 from sooner.integrations.staged import Habits, StagedBoost
 from sooner.optim.optimizers import parameters_of
 from sooner.run import Run
 from sooner.runtime.core import runtime_of
 
 
-class LightningCallback(Callback):
+class LightningCallback(LastMoment):
     """Takes the arguments of `sooner.boost`, and finds `total_steps` itself.
 
     It boosts the child that holds all of an optimizer's parameters, since `training_step` often
     calls that directly, and otherwise the LightningModule. `module` names another submodule. Once
-    `fit` has begun, `runs` holds a `Run` for each optimizer, and `run` the first.
+    `fit` has begun, `runs` holds a `Run` for each optimizer, and `run` the first. With
+    `last_moment`, a signal or a dead peer makes the trainer save its last step as `last.ckpt`.
     """
 
-    def __init__(self, level: str = "safe", *, module: str | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        level: str = "safe",
+        *,
+        module: str | None = None,
+        last_moment: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(is_on=last_moment)
         self._staged, self._module = StagedBoost(level, options), module
         self.runs: list[Run] = []
 
@@ -41,6 +51,7 @@ class LightningCallback(Callback):
             self._staged.operate(self._network(pl_module, trained), None)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
         steps = _steps_of_this_fit(trainer)
         habits = Habits(
             steps=int(steps) if 0 < steps < math.inf else None,
