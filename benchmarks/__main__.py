@@ -17,10 +17,10 @@ from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
 SUITES = ("headline", "ablation", "step_time", "quality", "freezing", "overhead")
-SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "commit")
+SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "lost_node", "commit")
 SUITES += ("autotuning", "compare", "trainers", "zoo")
 # These read what Linux counts for a process, or fork.
-_LINUX_ONLY = ("traffic", "merge", "failures", "commit")
+_LINUX_ONLY = ("traffic", "merge", "failures", "lost_node", "commit")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 

@@ -1,4 +1,4 @@
-"""One worker of the suite `failures`: a loop under sooner, DDP with restarts, or torchft.
+"""One worker of the suites `failures` and `lost_node`: under sooner, DDP with restarts, or torchft.
 
 It appends its process id to FOLDER/pid-RANK, and each committed step to FOLDER/commits-RANK.
 """
@@ -22,7 +22,7 @@ from sooner import ft
 from sooner.demo.resnet import ResNet
 from sooner.demo.training import make_optimizer, to_inputs
 
-WORKERS, BATCH_SIZE, CHECKPOINT_EVERY = 4, 8, 20
+WORKERS, BATCH_SIZE, CHECKPOINT_EVERY = int(os.environ.get("NODES", 4)), 8, 20
 _ENDLESS = 10**9
 
 
@@ -30,7 +30,8 @@ def build(images: Path, rank: int) -> tuple[nn.Module, torch.optim.Optimizer, Da
     data = TensorDataset(*torch.load(images, weights_only=True, mmap=True)["train"])
     torch.manual_seed(0)
     model = ResNet()
-    loader = DataLoader(data, BATCH_SIZE, sampler=DistributedSampler(data, WORKERS, rank))
+    size = dist.get_world_size() if dist.is_initialized() else WORKERS
+    loader = DataLoader(data, BATCH_SIZE, sampler=DistributedSampler(data, size, rank))
     return model, make_optimizer(model, 0.02), loader
 
 
@@ -51,10 +52,11 @@ def _append(path: Path, *fields: Any) -> None:
 def _with_sooner(folder: Path, images: Path, rank: int) -> None:
     def main() -> None:
         _append(folder / f"pid-{rank}", os.getpid())
-        job = ft.Job(*build(images, rank), dir=folder / "checkpoints")
+        job = ft.Job(*build(images, dist.get_rank()), dir=folder / "checkpoints")
         for step in job.steps(_ENDLESS):
             with step:
-                backward(job.model, step.batches[0])
+                for batch in step.batches:
+                    backward(job.model, batch)
                 if step.commit():
                     _append(folder / f"commits-{rank}", step.index, time.time())
 
@@ -124,4 +126,6 @@ def _with_torchft(folder: Path, images: Path, rank: int) -> None:
 ARMS = {"sooner": _with_sooner, "restarts": _with_restarts, "torchft": _with_torchft}
 
 if __name__ == "__main__":
-    ARMS[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]), int(os.environ["RANK"]))
+    ARMS[sys.argv[1]](
+        Path(sys.argv[2]), Path(sys.argv[3]), int(os.environ.get("NODE") or os.environ["RANK"])
+    )

@@ -20,7 +20,19 @@ from benchmarks.harness import Options, Results, in_new_process, table
 _SECONDS_BETWEEN_KILLS, _KILLS, _CALM_SECONDS = 15, 3, 6
 # For sooner's spread, more kills follow in quick succession.
 _MORE_KILLS = 20
-_SETTINGS = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+SETTINGS = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@contextlib.contextmanager
+def lighthouse() -> Iterator[str]:
+    """Yields the address of torchft's coordinator."""
+    from torchft.coordination import LighthouseServer
+
+    server = LighthouseServer("127.0.0.1:0", 1, 100, 20, heartbeat_timeout_ms=500)
+    try:
+        yield f"http://127.0.0.1:{server.address().rpartition(':')[2]}"
+    finally:
+        server.shutdown()
 
 
 @contextlib.contextmanager
@@ -31,7 +43,7 @@ def _workers(arm: str, folder: Path, images: Path) -> Iterator[Callable[[int], N
         log = stack.enter_context((folder / "log").open("w"))
 
         def start(command: list[str], **settings: str) -> None:
-            environment = os.environ | _SETTINGS | settings
+            environment = os.environ | SETTINGS | settings
             process = subprocess.Popen(
                 [sys.executable, *command], env=environment, stdout=log, stderr=log
             )
@@ -45,11 +57,7 @@ def _workers(arm: str, folder: Path, images: Path) -> Iterator[Callable[[int], N
             start(["-m", "torch.distributed.run", *options.split(), *module])
             yield lambda rank: None
             return
-        from torchft.coordination import LighthouseServer
-
-        lighthouse = LighthouseServer("127.0.0.1:0", 1, 100, 20, heartbeat_timeout_ms=500)
-        stack.callback(lighthouse.shutdown)
-        address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
+        address = stack.enter_context(lighthouse())
 
         def revive(rank: int) -> None:
             start(module, RANK=str(rank), TORCHFT_LIGHTHOUSE=address)
@@ -59,7 +67,7 @@ def _workers(arm: str, folder: Path, images: Path) -> Iterator[Callable[[int], N
         yield revive
 
 
-def _commits(folder: Path) -> list[tuple[float, int, int]]:
+def commits_in(folder: Path) -> list[tuple[float, int, int]]:
     """The time, step and rank of each committed batch."""
     return sorted(
         (float(fields[1]), int(fields[0]), rank)
@@ -73,7 +81,7 @@ def _commits(folder: Path) -> list[tuple[float, int, int]]:
 def _wait_for_all(folder: Path, since: float) -> float:
     """Returns when the last worker was back."""
     while time.time() < since + 120:
-        first = {rank: when for when, _, rank in reversed(_commits(folder)) if when > since}
+        first = {rank: when for when, _, rank in reversed(commits_in(folder)) if when > since}
         if len(first) == WORKERS:
             return max(first.values())
         time.sleep(0.2)
@@ -111,15 +119,15 @@ def _measure(arm: str, options: Options) -> dict[str, Any]:
             time.sleep(chance.uniform(0.1, 0.3))
             kill()
             _wait_for_all(folder, kills[-1])
-        commits = _commits(folder)
+        commits = commits_in(folder)
     return {
         "calm_batches_a_second": _batches_a_second(commits, calm, kills[0]),
         "batches_a_second": _batches_a_second(commits, kills[0], end),
-        "seconds_to_commit": [_seconds_to_commit(commits, when) for when in kills],
+        "seconds_to_commit": [seconds_to_commit(commits, when) for when in kills],
     }
 
 
-def _seconds_to_commit(commits: list[tuple[float, int, int]], killed: float) -> float | None:
+def seconds_to_commit(commits: list[tuple[float, int, int]], killed: float) -> float | None:
     """A step that was as good as agreed at the kill does not count, so the longer gap is taken."""
     times = [when for when, _, _ in commits if when > killed]
     gaps = list(itertools.pairwise([killed, *times[: WORKERS + 1]]))
