@@ -87,6 +87,8 @@ def written(low, is_causal=False, style="fill"):
             scores = torch.where(sees, scores, low)
         elif style == "capped":  # which brings the hidden keys back
             scores = (scores + _added(sees, low, x)).tanh()
+        elif style == "capped first":
+            scores = scores.tanh() * 5 + _added(sees, low, x)
         else:
             scores = _added(sees, low, x) + scores
         weights = F.dropout(F.softmax(scores, dim=-1), self.p)
@@ -166,6 +168,7 @@ ROW_BY_ROW = {
     "written, -inf": written(-math.inf, style="where"),
     "written, added": written(-1e4, True, "added"),
     "written, in place": written(-1e30, True, "in place"),
+    "written, capped first": written(-1e9, style="capped first"),
     "one head": one_head,
     "multi-head": lambda s, x, live: _multi_head(s, x, live, need_weights=False),
     "encoder": lambda s, x, live: s.encoder(x, src_key_padding_mask=~live),

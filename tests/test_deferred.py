@@ -16,6 +16,8 @@ from padded import (
     MASKED_LOSSES,
     PADDINGS,
     ROW_BY_ROW,
+    VOCABULARY,
+    WIDTH,
     Cube,
     Tagger,
     deferring,
@@ -25,7 +27,14 @@ from padded import (
 from torch import nn
 from torch.testing import assert_close
 
-from sooner.methods.same_maths.deferred import Deferred, attention, hand_over, record, visibility
+from sooner.methods.same_maths.deferred import (
+    Deferred,
+    attention,
+    blocks,
+    hand_over,
+    record,
+    visibility,
+)
 
 
 def outcome(model, batch, loss="tokens", seed=0):
@@ -48,6 +57,7 @@ def assert_as_plain(model, batch, loss):
 @pytest.fixture
 def small_groups(monkeypatch):
     monkeypatch.setattr(visibility, "_LEAST_SAVING", 200)
+    monkeypatch.setitem(blocks._ELEMENTS, "cpu", 60)
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -66,6 +76,40 @@ def test_each_layer_gives_what_plain_gives(layer, padding):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_each_loss_gives_what_plain_gives(loss, padding):
     assert_as_plain(Tagger().double(), padded_batch(padding), loss)
+
+
+HEADS = {
+    "plain": lambda y: y,
+    "capped": lambda y: (y / 3).tanh() * 3,
+    "cast": lambda y: y.float().double(),
+}
+
+
+@pytest.mark.parametrize("block", [1, 80])
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("loss", ["tokens", "shifted", "smoothed", "weighted", "two losses"])
+def test_logits_in_blocks_give_what_plain_gives(loss, head, block, monkeypatch):
+    monkeypatch.setitem(blocks._ELEMENTS, "cpu", block)
+    model = Tagger(["gelu"]).double()
+    model.register_forward_hook(lambda _, args, y: HEADS[head](y))
+    assert_as_plain(model, padded_batch("left"), loss)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_large_logits_are_never_stored_and_stay_exact_after_the_update(head, monkeypatch):
+    monkeypatch.setitem(blocks._ELEMENTS, "cpu", 2 * VOCABULARY)
+    model, (tokens, live, labels), widths = Tagger().double(), padded_batch(), set()
+    expected, ledger, add = HEADS[head](model(tokens, live)), deferring(model), record.Values.add
+    monkeypatch.setattr(
+        record.Values, "add", lambda *args: widths.add(args[2][0].shape[1]) or add(*args)
+    )
+    output = HEADS[head](model(tokens, live))
+    LOSSES["tokens"](output, live, labels).backward()
+    assert WIDTH in widths
+    assert VOCABULARY not in widths
+    ledger.close()
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+    assert_close(output[live], expected[live])
 
 
 def share_computed(model, batch, loss):

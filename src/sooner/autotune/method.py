@@ -54,6 +54,8 @@ class Autotuned(Method):
     warm_updates: ClassVar[int] = 1
     # The names of methods that do its work too. While one is applied, it is not tried.
     needless_beside: ClassVar[tuple[str, ...]] = ()
+    # The names of methods that would displace it, and cannot gain as much on this model.
+    outdoes: tuple[str, ...] = ()
 
     # What is in effect for the present update, and what the run keeps after a trial.
     choice: Any

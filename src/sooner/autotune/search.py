@@ -123,6 +123,7 @@ class Search:
         left = seconds * (outlook.updates if outlook.is_open_ended else outlook.remaining)
         cost = method.seconds_to_try(choice) if choice != method.choices[0] else 0.0
         rivals = [m.name for m in self.methods if m.applied and m.name in method.needless_beside]
+        rivals += [m.name for m in self.methods if m.applied and method.name in m.outdoes]
         if rivals:
             self._note(method, choice, f"needless beside {rivals[0]}")
         elif outlook.remaining < _LEAST_REMAINING:

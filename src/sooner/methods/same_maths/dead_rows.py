@@ -25,6 +25,8 @@ from sooner.runtime.events import Backward, Call, Update
 _LEAST_DEAD = 0.1
 # With so much in a sample of the batch, the rest need not be looked at.
 _CLEARLY_DEAD = 0.3
+# On a CPU, products take most of a step, and compiling leaves them as they are.
+_BEYOND_COMPILING = 0.2
 # Recording an operator takes about as long as so many multiplications of the forward pass do,
 # with their backward pass: on one thread of a CPU, and by estimate on a GPU.
 _OVERHEAD = {"cpu": 3e6, "cuda": 1e9}
@@ -56,7 +58,7 @@ class DeadRows(OwnMasks):
     def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
         super().obstacle(dry_run, trace)
         self._survey: str | float | None = None
-        self._until_check = self._loops_loss = None
+        self._until_check, self._loops_loss, self.outdoes = None, None, ()
         modules = list(dry_run.model.modules())
         if dry_run.device.type not in _OVERHEAD:
             return f"it has no attention kernel for a {dry_run.device.type} device"
@@ -91,12 +93,15 @@ class DeadRows(OwnMasks):
         if isinstance(seen, str):
             return seen
         dead = min(self.context.gather(dead))
+        self._overhead = self.context.broadcast(self._overhead)
         if conditions.is_timed and dead < _LEAST_DEAD:
             return f"only {dead:.0%} of the first batch's arithmetic reaches no loss"
         if conditions.is_timed and self.context.broadcast(loss.is_up_to_the_loop):
             self._until_check, self._loops_loss = 1, LoopsLoss(dry_run.model)
             return 0.0
         self._until_check = 0
+        if conditions.device.type == "cpu" and dead > _BEYOND_COMPILING + self._overhead:
+            self.outdoes = ("compile",)
         return dead
 
     def usually_wins(self, conditions: Conditions) -> bool:

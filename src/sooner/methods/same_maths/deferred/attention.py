@@ -11,11 +11,10 @@ from torch import Tensor
 from sooner._torch_private import without_torch_function
 from sooner.functional.dropout import draw_seed, keep_mask
 from sooner.methods.same_maths.deferred.boundary import unpacked
-from sooner.methods.same_maths.deferred.layout import Geometry
+from sooner.methods.same_maths.deferred.layout import Form, Geometry
 from sooner.methods.same_maths.deferred.mixing import mix, pack, pad
 from sooner.methods.same_maths.deferred.rows import Rows
 from sooner.methods.same_maths.deferred.rowwise import is_ordinary
-from sooner.methods.same_maths.deferred.shapes import Form
 from sooner.methods.same_maths.deferred.tensor import FUNCTIONS, Deferred, map_arguments
 from sooner.methods.same_maths.deferred.visibility import Group, Visibility
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import is_in_backward_formula, written_arguments
-from sooner.methods.same_maths.deferred.layout import Geometry
+from sooner.methods.same_maths.deferred.layout import Form, Geometry
 from sooner.methods.same_maths.deferred.rows import Rows, every
 from sooner.methods.same_maths.deferred.rowwise import Grid
-from sooner.methods.same_maths.deferred.shapes import Form, infer
+from sooner.methods.same_maths.deferred.shapes import infer
 from sooner.methods.same_maths.deferred.tensor import OPERATORS, Deferred, is_sparse, unpack
 
 _ACTIVATION_GRADIENTS = {
@@ -29,6 +29,7 @@ _KEEP_ZEROS = {"div", "neg", "clone", "_to_copy", *_ACTIVATION_GRADIENTS}
 _PRODUCTS = {"mul", "bitwise_and", "logical_and"}
 
 
+@functools.cache
 def _name(operator: Any) -> str:
     return str(operator.overloadpacket.__name__)
 
@@ -91,7 +92,7 @@ def _apply(name: str, run: Any, args: Sequence[Any], form: Form, grid: Grid) -> 
     if is_in_backward_formula() and (rows := _nonzero_rows(name, args, grid)) is not None:
         if name in _ACTIVATION_GRADIENTS and rows == every(grid.count):
             return NotImplemented
-        return grid.sparse(grid.now(run, args, rows), rows, form)
+        return grid.gradient(run, args, rows, form)
     if any(map(is_sparse, args)):
         return NotImplemented
     return grid.later(run, args, [form], matters=_rows_that_matter(name, args, grid))[0]

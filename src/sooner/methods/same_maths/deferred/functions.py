@@ -11,11 +11,10 @@ from sooner._torch_private import without_subclass_torch_function, without_torch
 from sooner._versions import open_multi_head_attention
 from sooner.functional.dropout import draw_seed, keep_mask
 from sooner.methods.same_maths.deferred.boundary import plain_copy, unpacked
-from sooner.methods.same_maths.deferred.layout import Geometry, Layout
+from sooner.methods.same_maths.deferred.layout import Form, Geometry, Layout
 from sooner.methods.same_maths.deferred.record import Node, Recipe
 from sooner.methods.same_maths.deferred.rows import RowMap, Rows, every, take
 from sooner.methods.same_maths.deferred.rowwise import Grid
-from sooner.methods.same_maths.deferred.shapes import Form
 from sooner.methods.same_maths.deferred.tensor import (
     FUNCTIONS,
     Deferred,
@@ -65,7 +64,7 @@ def _set_data(function: Any, tensor: Tensor, data: Any) -> Any:
             memory.real = flat
             data = Deferred(memory, Geometry.of(data), data.dtype, data.device)
         function(tensor, data)
-        tensor.memory = data.memory
+        tensor.memory, tensor.form = data.memory, data.form
         return None
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sooner.methods.same_maths.deferred.layout import Form
 from sooner.methods.same_maths.deferred.rows import from_indices, from_mask, to_mask
 from sooner.methods.same_maths.deferred.rowwise import Grid
-from sooner.methods.same_maths.deferred.shapes import Form, infer
+from sooner.methods.same_maths.deferred.shapes import infer
 from sooner.methods.same_maths.deferred.tensor import (
     OPERATORS,
     Deferred,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 Dims = tuple[int, ...]
@@ -33,6 +34,15 @@ class Geometry(NamedTuple):
     @property
     def order(self) -> Dims:
         return self.by_stride(range(len(self.shape)))
+
+
+class Form(NamedTuple):
+    geometry: Geometry
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(Geometry.of(tensor), tensor.dtype)
 
 
 class Layout(NamedTuple):

@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Ledger:
         # Multiplications in the forward pass's matrix products: on all rows, and as done.
         self.whole_work = self.work = 0
         self.most_rows = 0
-        self.is_closed = False
+        self.is_closed = self.is_discarding = False
         # The attention masks last seen, since most layers get the same one.
         self.masks: list[Any] = []
         self.weights: weakref.WeakSet[Weight] = weakref.WeakSet()
@@ -58,6 +59,15 @@ class Ledger:
         stays = torch.is_grad_enabled() and memory_of(tensor) not in self._buffers
         return Weight(tensor, self) if stays else tensor.clone()
 
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """For rows that are computed and not kept. They must stay exact, so their weights are."""
+        self.is_discarding = True
+        try:
+            yield
+        finally:
+            self.is_discarding = False
+
     @property
     def trained_weights(self) -> list["Weight"]:
         """Those that are needed for the missing rows of a tensor that still exists."""
@@ -67,7 +77,9 @@ class Ledger:
         """The weights are about to move. With copies, late reads still get the true values."""
         self.is_closed, self.masks = True, []
         copies: dict[Any, Tensor] = {}
-        for weight in self.trained_weights if copy_to else ():
+        for weight in self.trained_weights:
+            if not (copy_to or weight.is_always_copied):
+                continue
             tensor = weight.tensor
             key = (tensor.data_ptr(), tensor.shape, tensor.stride())
             if key not in copies:
@@ -83,6 +95,7 @@ class Weight:
         self.tensor, self._version, self._has_moved = tensor, version_of(tensor), False
         # A cast of a parameter is a copy, which the optimizer leaves alone.
         self.is_trained = base_of(tensor).requires_grad and base_of(tensor).is_leaf
+        self.is_always_copied = False
         ledger.weights.add(self)
 
     def replace(self, copy: Tensor) -> None:
@@ -92,6 +105,7 @@ class Weight:
     def read(self) -> Tensor:
         # Fused optimizers and writes to `.data` leave the version as it is.
         is_closed = self._ledger.is_closed
+        self.is_always_copied |= self._ledger.is_discarding
         has_moved = self._has_moved or version_of(self.tensor) != self._version
         if has_moved or is_closed:
             self._ledger.on_late_read(not (has_moved or self.is_trained))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import without_torch_dispatch, written_arguments
-from sooner.methods.same_maths.deferred.shapes import Form, infer
+from sooner.methods.same_maths.deferred.layout import Form
+from sooner.methods.same_maths.deferred.shapes import infer
 from sooner.methods.same_maths.deferred.tensor import (
     OPERATORS,
     Deferred,
@@ -32,6 +33,8 @@ OPERATORS.otherwise = _unpacked
 @OPERATORS.of("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 @OPERATORS.where(lambda operator: operator.is_view and operator.namespace == "aten")
 def _view(operator: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if operator is aten.detach.default and type(tensor) is Deferred:  # autograd's commonest
+        return Deferred(tensor.memory, *tensor.form, tensor.device)
     forms = infer(operator, (tensor, *args), kwargs)
     if forms is None or not isinstance(tensor, Deferred):
         return NotImplemented
@@ -54,7 +57,9 @@ def _reshape_in_place(operator: Any, tensor: Tensor, /, *args: Any, **kwargs: An
             'has left this one without. Pass config={"dead_rows": {"use": False}} to sooner.boost.'
         )
     with without_torch_dispatch():
-        return operator(tensor, *args, **kwargs)
+        operator(tensor, *args, **kwargs)
+    tensor.form = Form.of(tensor)
+    return tensor
 
 
 @OPERATORS.of(

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from sooner._torch_private import without_torch_function
 from sooner.methods.same_maths.deferred.boundary import unpacked
-from sooner.methods.same_maths.deferred.layout import Geometry, Layout
+from sooner.methods.same_maths.deferred.layout import Form, Geometry, Layout
 from sooner.methods.same_maths.deferred.record import Node, Recipe
 from sooner.methods.same_maths.deferred.rows import Rows, as_index, every, members
 from sooner.methods.same_maths.deferred.rowwise import Grid
-from sooner.methods.same_maths.deferred.shapes import Form
 from sooner.methods.same_maths.deferred.tensor import Deferred
 
 _ROW_DIMS, _ROWS_FIRST = (0, 2), (0, 2, 1, 3)

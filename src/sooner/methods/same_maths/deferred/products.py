@@ -7,10 +7,18 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import is_in_backward_formula
+from sooner.methods.same_maths.deferred.blocks import total
 from sooner.methods.same_maths.deferred.elementwise import is_gradient
+from sooner.methods.same_maths.deferred.layout import Form
 from sooner.methods.same_maths.deferred.rowwise import Grid, is_ordinary
-from sooner.methods.same_maths.deferred.shapes import Form, infer
-from sooner.methods.same_maths.deferred.tensor import OPERATORS, Deferred, is_sparse, placement_of
+from sooner.methods.same_maths.deferred.shapes import infer
+from sooner.methods.same_maths.deferred.tensor import (
+    OPERATORS,
+    Deferred,
+    is_sparse,
+    placement_of,
+    unpack,
+)
 
 aten = torch.ops.aten
 
@@ -42,7 +50,10 @@ def _gradient(left: Tensor, right: Tensor, form: Form) -> Any:
         if isinstance(factor, Deferred) and is_sparse(factor) and _has_rows_in(factor, dim):
             grid = Grid(factor.shape, (dim,), factor)
             rows = grid.support(factor)
-            return grid.sparse(grid.now(torch.mm, (left, right), rows, [1 - dim]), rows, form)
+            other = unpack(left if dim else right)
+            blocks = grid.read_gradient([factor], rows)
+            parts = [other.mm(own) if dim else own.mm(other) for (own,) in blocks]
+            return grid.sparse(torch.cat(parts, dim) if parts[1:] else parts[0], rows, form)
     # A weight's gradient sums over rows, and those without a gradient add nothing.
     factors = (left.t(), right)
     like = next((f for f in factors if isinstance(f, Deferred) and _has_rows_in(f, 0)), None)
@@ -51,6 +62,6 @@ def _gradient(left: Tensor, right: Tensor, form: Form) -> Any:
     grid = Grid(like.shape, (0,), like)
     for factor in sorted(factors, key=is_sparse, reverse=True):
         if is_gradient(factor, grid):
-            first, second = grid.read(factors, grid.support(factor))
-            return first.t() @ second
+            blocks = grid.read_gradient(factors, grid.support(factor))
+            return total(first.t().mm(second) for first, second in blocks)
     return NotImplemented

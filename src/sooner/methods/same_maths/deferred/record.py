@@ -4,6 +4,7 @@ import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import torch
@@ -42,6 +43,16 @@ class Values:
         self.rows, self.matrices = self.rows | rows, matrices
 
 
+@lru_cache(maxsize=256)
+def _with_rows(own_shape: Dims, own_strides: Dims, lead: int, matrix: Dims) -> tuple[Dims, Dims]:
+    shape, strides, step = list(own_shape), list(own_strides), 1
+    shape[lead], strides[lead] = matrix
+    for dim in reversed(range(len(shape))):  # oneDNN is slow on odd strides, even unused ones
+        strides[dim] = step if shape[dim] == 1 else strides[dim]
+        step = max(step, strides[dim] * shape[dim])
+    return tuple(shape), tuple(strides)
+
+
 class Operand(NamedTuple):
     """A view of a node's result. Packed, it has all its rows in the dimension `lead`."""
 
@@ -55,15 +66,10 @@ class Operand(NamedTuple):
     # The rows on which its value matters. On others it may read as anything finite.
     matters: Rows = -1
 
-    def packed(self, rows: Rows) -> Tensor:
-        values = self.node.values()
+    def packed(self, rows: Rows, values: Values | None = None) -> Tensor:
+        values = values or self.node.values()
         matrix = take(values.matrices[self.result], values.rows, self.row_map, rows)
-        shape, strides = list(self.shape), list(self.strides)
-        shape[self.lead], strides[self.lead] = matrix.shape
-        step = 1
-        for dim in reversed(range(len(shape))):  # oneDNN is slow on odd strides, even unused ones
-            strides[dim] = step if shape[dim] == 1 else strides[dim]
-            step = max(step, strides[dim] * shape[dim])
+        shape, strides = _with_rows(self.shape, self.strides, self.lead, matrix.shape)
         return matrix.as_strided(shape, strides, matrix.storage_offset() + self.offset)
 
     def demand(self, rows: Rows) -> tuple["Node", Rows]:
@@ -77,6 +83,9 @@ class Recipe(NamedTuple):
     run: Callable[..., Sequence[Tensor]]
     # The rows to take of each operand, if not the same as the result's.
     reads: Callable[[Rows], Sequence[Rows]] | None = None
+    # For one that may be run a block of rows at a time: the features of a row.
+    width: int = 0
+    is_product: bool = False
 
     def inputs(self, rows: Rows) -> list[tuple[Operand, Rows]]:
         wanted = self.reads(rows) if self.reads else [rows] * len(self.operands)
@@ -86,10 +95,12 @@ class Recipe(NamedTuple):
 class Node:
     """Without a recipe it is complete: the rows that it does not store are zero."""
 
-    __slots__ = ("_kept", "_serial", "_values", "count", "is_sparse", "recipe", "runs")
+    __slots__ = ("_kept", "_serial", "_values", "count", "recipe", "runs", "support")
 
     def __init__(self, count: int, recipe: Recipe | None) -> None:
-        self.count, self.recipe, self.runs, self.is_sparse = count, recipe, 0, False
+        self.count, self.recipe, self.runs = count, recipe, 0
+        # Of a gradient: the rows outside which it is zero.
+        self.support: Rows = -1
         self._serial = next(_serials)
         self._values: Callable[[], Values | None] = lambda: None
         self._kept = [operand.node.values() for operand in recipe.operands] if recipe else []
@@ -100,6 +111,10 @@ class Node:
         node._kept = [node.values()]
         node._kept[0].add(rows, matrices)
         return node
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.support != -1
 
     def __lt__(self, other: "Node") -> bool:
         return self._serial > other._serial
@@ -115,7 +130,7 @@ class Node:
         values = self.values()
         values.add(rows, self.recipe.run(rows, *(o.packed(wanted) for o, wanted in inputs)))
         self.runs, self._kept = self.runs + 1, []
-        if values.rows == every(self.count):
+        if values.rows == every(self.count) & self.support:
             self.recipe, self._kept = None, [values]
 
 
@@ -138,9 +153,9 @@ def evaluate(demands: Iterable[tuple[Node, Rows]]) -> list[Values]:
         node = heapq.heappop(latest_first)
         assert node.recipe is not None
         rows = wanted.pop(node)
-        rows = (
-            every(node.count) if node.runs >= _MOST_PARTIAL_RUNS else rows
-        ) & ~node.values().rows
+        if node.is_sparse or node.runs >= _MOST_PARTIAL_RUNS:
+            rows = every(node.count) & node.support
+        rows &= ~node.values().rows
         inputs = node.recipe.inputs(rows)
         steps.append((node, rows, inputs, [want(*o.demand(read)) for o, read in inputs]))
     if steps:

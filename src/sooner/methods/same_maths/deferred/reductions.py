@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import is_in_backward_formula
+from sooner.methods.same_maths.deferred.blocks import is_untouched, split, total
 from sooner.methods.same_maths.deferred.elementwise import is_gradient
-from sooner.methods.same_maths.deferred.layout import Dims, Geometry
+from sooner.methods.same_maths.deferred.layout import Dims, Form, Geometry
+from sooner.methods.same_maths.deferred.rows import Rows
 from sooner.methods.same_maths.deferred.rowwise import Grid
-from sooner.methods.same_maths.deferred.shapes import Form, infer
+from sooner.methods.same_maths.deferred.shapes import infer
 from sooner.methods.same_maths.deferred.tensor import OPERATORS, is_sparse, map_arguments, unpack
 
 aten = torch.ops.aten
+# Among the values of a loss's `reduction`.
+_SUM = 2
 
 # The place of each one's argument `dim`, and its default. None stands for all dimensions.
 _ALONG = {
@@ -73,7 +77,8 @@ def _sum_of_rows(operator: Any, tensor: Tensor, dims: Any, /, *args: Any, **kwar
         return NotImplemented
     if not set(grid.dims) <= {dim % tensor.ndim for dim in dims}:
         return NotImplemented
-    return operator(*grid.read([tensor], grid.support(tensor)), dims, *args, **kwargs)
+    blocks = grid.read_gradient([tensor], grid.support(tensor))
+    return total(operator(packed, dims, *args, **kwargs) for (packed,) in blocks)
 
 
 @OPERATORS.of(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
@@ -82,8 +87,8 @@ def _softmax_gradient(operator: Any, /, *args: Any) -> Any:
     grid = _grid_across([gradient, output], [dim])
     if grid is None or not is_gradient(gradient, grid):
         return NotImplemented
-    rows = grid.support(gradient)
-    return grid.sparse(grid.now(operator, args, rows), rows, Form(_dense_form(output)[0], dtype))
+    form = Form(_dense_form(output).geometry, dtype)
+    return grid.gradient(operator, args, grid.support(gradient), form)
 
 
 @OPERATORS.of(aten.native_layer_norm.default)
@@ -115,6 +120,14 @@ def _labelled(scores: Tensor, target: Tensor, ignored: int) -> tuple[Grid, Tenso
     return grid, labels, grid.support(labels != ignored)
 
 
+def _is_wide(scores: Any, rows: Rows) -> bool:
+    """Whether it takes several blocks. Their sums would lose too much in 16 bits."""
+    if scores.ndim != 2 or scores.itemsize < 4 or scores.memory.real is not None:
+        return False
+    width = scores.shape[1]
+    return is_untouched(scores.memory.node, width) and len(split(rows, width, scores.device)) > 1
+
+
 @OPERATORS.of(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def _loss(
     operator: Any, scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int
@@ -126,6 +139,11 @@ def _loss(
     def run(scores: Tensor, labels: Tensor) -> Any:
         return operator(scores, labels.squeeze(1), weight, reduction, ignored)
 
+    if reduction and _is_wide(scores, rows):
+        blocks = grid.in_blocks((scores, labels), rows, scores.shape[1])
+        sums = (operator(own, its.squeeze(1), weight, _SUM, ignored) for own, its in blocks)
+        loss, count = torch.stack([torch.stack(pair) for pair in sums]).sum(0)
+        return loss.clone() if reduction == _SUM else loss / count, count.clone()
     if reduction:
         return grid.now(run, (scores, labels), rows)
     form = Form(Geometry.dense(target.shape), scores.dtype)
@@ -147,13 +165,19 @@ def _loss_gradient(
     if not is_in_backward_formula() or (found := _labelled(scores, target, ignored)) is None:
         return NotImplemented
     (grid, labels, rows), gradient = found, unpack(gradient)
+    rest = map_arguments(lambda tensor: unpack(tensor).clone(), rest)
+
+    def run(gradient: Tensor, labels: Tensor) -> Any:
+        # Only the shape of the scores is used.
+        blank = gradient.new_empty(labels.shape[0], classes, *labels.shape[2:])
+        return operator(gradient, blank, labels.squeeze(1), *rest)
+
+    classes, form = scores.shape[1], _dense_form(scores)
+    if reduction and _is_wide(scores, rows):
+        (waiting,) = grid.later(run, (gradient, labels), [form])
+        waiting.memory.node.support = rows
+        return waiting
     if not reduction:
         rows = rows & grid.support(gradient.unsqueeze(1)) or 1
         gradient = grid.read([gradient.unsqueeze(1)], rows)[0].squeeze(1)
-    (labels,) = grid.read([labels], rows)
-    # Only the shape of the scores is used.
-    shape = [1 if dim in grid.dims else size for dim, size in enumerate(scores.shape)]
-    shape[grid.dims[0]] = rows.bit_count()
-    blank = gradient.new_empty(shape)
-    packed = operator(gradient, blank, labels.squeeze(1), *map_arguments(unpack, rest))
-    return grid.sparse(packed, rows, _dense_form(scores))
+    return grid.sparse(run(gradient, *grid.read([labels], rows)), rows, form)

@@ -1,21 +1,23 @@
 """Turns an operator that treats each row alone into a node of the record."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sooner.methods.same_maths.deferred.layout import Dims, Geometry, Layout, Placement, place
+from sooner.methods.same_maths.deferred.blocks import Blocks, split
+from sooner.methods.same_maths.deferred.layout import Dims, Form, Geometry, Layout, place
 from sooner.methods.same_maths.deferred.ledger import Ledger, Weight
 from sooner.methods.same_maths.deferred.record import Node, Operand, Recipe, evaluate
 from sooner.methods.same_maths.deferred.rows import RowMap, Rows, every, from_mask, preimage
-from sooner.methods.same_maths.deferred.shapes import Form
 from sooner.methods.same_maths.deferred.tensor import (
     Deferred,
     Memory,
     is_sparse,
+    is_waiting,
     placement_of,
     unpack,
 )
@@ -25,6 +27,24 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Other subclasses, such as quantized weights, and sparse tensors have rules of their own."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return isinstance(tensor, Deferred) or (is_plain and not tensor.is_nested)
+
+
+# The last fields of an `Operand`.
+_View = tuple[RowMap, Dims, Dims, int, int]
+
+
+@lru_cache(maxsize=4096)
+def _view_on(shape: Dims, dims: Dims, layout: Layout, view: Geometry) -> _View | None:
+    """None unless the view steps through rows in `dims` alone, and through features elsewhere."""
+    if (placement := place(layout, view)) is None:
+        return None
+    extra = len(shape) - len(view.shape)
+    rows, features = ((0,) * extra + strides for strides in placement[:2])
+    if any(features[dim] if dim in dims else rows[dim] for dim in range(len(shape))):
+        return None
+    row_map = RowMap.of([shape[d] for d in dims], [rows[d] for d in dims], placement.row_offset)
+    packed = tuple(1 if d in dims else size for d, size in enumerate((1,) * extra + view.shape))
+    return row_map, packed, features, placement.feature_offset, dims[0]
 
 
 class Grid:
@@ -57,47 +77,36 @@ class Grid:
         return [filler] * (len(self.shape) - len(values)) + list(values)
 
     def varies(self, tensor: Tensor) -> bool:
-        shape = self._widen(tensor.shape, 1)
-        return any(shape[dim] > 1 for dim in self.dims)
+        shape = tensor.shape
+        extra = len(self.shape) - len(shape)
+        return any(dim >= extra and shape[dim - extra] > 1 for dim in self.dims)
 
     def spans(self, tensor: Tensor) -> bool:
         shape = self._widen(tensor.shape, 1)
         return [shape[dim] for dim in self.dims] == self.sizes
 
-    def _fitting(self, tensor: Tensor) -> Placement | None:
-        if not isinstance(tensor, Deferred) or tensor.memory.real is not None:
+    def _fitting(self, tensor: Tensor) -> _View | None:
+        if type(tensor) is not Deferred or tensor.memory.real is not None:
             return None
-        if (placement := placement_of(tensor)) is None:
-            return None
-        extra = len(self.shape) - tensor.ndim
-        for dim, (row, feature) in enumerate(zip(*placement[:2], strict=True), extra):
-            if feature if dim in self.dims else row:
-                return None
-        return placement
+        return _view_on(self.shape, self.dims, tensor.memory.layout, tensor.form.geometry)
 
     def operand(self, tensor: Tensor, *, copy: bool = True) -> Operand:
         """With `copy`, later changes to a plain tensor do not show."""
-        shape = self._widen(tensor.shape, 1)
-        if isinstance(tensor, Deferred) and (placement := self._fitting(tensor)):
-            node, result = tensor.memory.node, tensor.memory.result
-        else:
-            plain = _without_repeats(unpack(tensor))
-            plain = plain.view(self._widen(plain.shape, 1))
-            layout = Layout(Geometry.dense(plain.shape), self.dims)
-            matrix = layout.to_matrix(plain)
-            if copy and matrix.data_ptr() == plain.data_ptr():
-                matrix = matrix.clone()
-            if copy and matrix.is_floating_point():
-                self.ledger.watch(matrix.detach().sum(dtype=torch.float32))
-            node, result = Node.known(layout.count, every(layout.count), [matrix]), 0
-            placement = place(layout, layout.geometry)
-            assert placement is not None
-        row_strides = self._widen(placement.row_strides, 0)
-        row_map = RowMap.of(self.sizes, [row_strides[d] for d in self.dims], placement.row_offset)
-        packed = tuple(1 if dim in self.dims else size for dim, size in enumerate(shape))
-        strides = tuple(self._widen(placement.feature_strides, 0))
-        offset = placement.feature_offset
-        return Operand(node, result, row_map, packed, strides, offset, self.dims[0])
+        if isinstance(tensor, Deferred) and (view := self._fitting(tensor)):
+            return Operand(tensor.memory.node, tensor.memory.result, *view)
+        plain = _without_repeats(unpack(tensor))
+        plain = plain.view(self._widen(plain.shape, 1))
+        layout = Layout(Geometry.dense(plain.shape), self.dims)
+        matrix = layout.to_matrix(plain)
+        if copy and matrix.data_ptr() == plain.data_ptr():
+            matrix = matrix.clone()
+        if copy and matrix.is_floating_point():
+            self.ledger.watch(matrix.detach().sum(dtype=torch.float32))
+        strides = tuple(s * (n > 1) for n, s in zip(*layout.geometry[:2], strict=True))
+        repeated = Geometry(tuple(self._widen(tensor.shape, 1)), strides)
+        view = _view_on(self.shape, self.dims, layout, repeated)
+        assert view is not None
+        return Operand(Node.known(layout.count, every(layout.count), [matrix]), 0, *view)
 
     def support(self, tensor: Tensor) -> Rows:
         """Rows outside which it is zero. It reads the values, unless they are stored by row."""
@@ -105,7 +114,7 @@ class Grid:
             return every(self.count)
         if is_sparse(tensor) and self._fitting(tensor):
             operand = self.operand(tensor)
-            return preimage(operand.row_map, operand.node.values().rows) or 1
+            return preimage(operand.row_map, operand.node.support) or 1
         plain = _without_repeats(unpack(tensor))
         plain = plain.view(self._widen(plain.shape, 1))
         features = [dim for dim in range(plain.ndim) if dim not in self.dims]
@@ -118,11 +127,34 @@ class Grid:
         _held = evaluate(operand.demand(rows) for operand in operands)
         return [operand.packed(rows) for operand in operands]
 
+    def in_blocks(
+        self, tensors: Sequence[Tensor], rows: Rows, width: int
+    ) -> Iterable[list[Tensor]]:
+        """Like `read`, for tensors among which one has rows of `width` that are not to be kept."""
+        if len(blocks := split(rows, width, self.device)) == 1:
+            return [self.read(tensors, rows)]
+        operands = [self.operand(tensor, copy=False) for tensor in tensors]
+        return Blocks(operands, blocks, width, self.ledger)
+
+    def read_gradient(self, tensors: Sequence[Any], rows: Rows) -> Iterable[list[Tensor]]:
+        widths = [tensor.memory.layout.width for tensor in tensors if is_waiting(tensor)]
+        return self.in_blocks(tensors, rows, max(widths, default=0))
+
+    def gradient(
+        self, run: Callable[..., Any], args: Sequence[Any], rows: Rows, form: Form
+    ) -> Deferred:
+        """`run` on `rows`, and zero on the others. It waits if an argument does."""
+        if not any(map(is_waiting, args)):
+            return self.sparse(self.now(run, args, rows), rows, form)
+        (result,) = self.later(run, args, [form])
+        result.memory.node.support = rows
+        return result
+
     def sparse(self, packed: Tensor, rows: Rows, form: Form, dims: Dims | None = None) -> Deferred:
         """The tensor that is `packed` on `rows`, and zero on the others."""
         layout = Layout(form.geometry, self.dims if dims is None else dims)
         node = Node.known(self.count, rows, [layout.to_matrix(packed)])
-        node.is_sparse = True
+        node.support = rows
         return self.tensor(node, 0, layout, form.dtype)
 
     def tensor(self, node: Node, result: int, layout: Layout, dtype: torch.dtype) -> Deferred:
@@ -152,7 +184,9 @@ class Grid:
         """Records `run`, whose results have their rows in `dims`, and which costs `work` a row."""
         varying, ledger = self._varying(args, fixed), self.ledger
         operands = [
-            self.operand(args[index])._replace(matters=(matters or {}).get(index, -1))
+            self.operand(args[index])._replace(matters=matters[index])
+            if matters and index in matters
+            else self.operand(args[index])
             for index in varying
         ]
         kept = [
@@ -171,7 +205,7 @@ class Grid:
             results = [results] if isinstance(results, Tensor) else results
             return [layout.to_matrix(r) for layout, r in zip(layouts, results, strict=True)]
 
-        node = Node(self.count, Recipe(operands, run_packed))
+        node = Node(self.count, Recipe(operands, run_packed, None, layouts[0].width, work > 0))
         tensors = [self.tensor(node, i, layouts[i], form.dtype) for i, form in enumerate(forms)]
         if fixed and ledger.room < 0:
             evaluate([(node, every(self.count))])

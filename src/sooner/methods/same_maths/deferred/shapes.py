@@ -7,12 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sooner.methods.same_maths.deferred.layout import Geometry
-
-
-class Form(NamedTuple):
-    geometry: Geometry
-    dtype: torch.dtype
+from sooner.methods.same_maths.deferred.layout import Form
+from sooner.methods.same_maths.deferred.tensor import Deferred
 
 
 class _Number(NamedTuple):
@@ -23,11 +19,15 @@ class _Number(NamedTuple):
 
 
 def _key(value: Any) -> Any:
+    if (kind := type(value)) is Deferred:
+        return value.form
+    if kind is int:
+        return value
     if isinstance(value, Tensor):
-        return Form(Geometry.of(value), value.dtype)
+        return Form.of(value)
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
-    return _Number(type(value), value) if isinstance(value, bool | float | complex) else value
+    return _Number(kind, value) if isinstance(value, bool | float | complex) else value
 
 
 def _on_meta(key: Any) -> Any:
@@ -52,4 +52,4 @@ def _infer(operator: Any, args: Any, kwargs: Any) -> Form | list[Form] | None:
 
 def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Form | list[Form] | None:
     """None if the operator fails, or needs values."""
-    return _infer(operator, _key(args), _key(tuple(kwargs.items())))
+    return _infer(operator, _key(args), _key(tuple(kwargs.items())) if kwargs else ())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import never_compiled, without_torch_function, wrapper_tensor
-from sooner.methods.same_maths.deferred.layout import Geometry, Layout, Placement, place
+from sooner.methods.same_maths.deferred.layout import Form, Geometry, Layout, Placement, place
 from sooner.methods.same_maths.deferred.ledger import Ledger
 from sooner.methods.same_maths.deferred.record import Node, evaluate
 from sooner.methods.same_maths.deferred.rows import RowMap, Rows, every, image, take
@@ -87,6 +87,8 @@ class Deferred(Tensor):
     """It has the shape, strides and autograd history of the plain tensor that it stands for."""
 
     memory: Memory
+    # Its own, since torch takes far longer to tell.
+    form: Form
 
     @staticmethod
     def __new__(
@@ -96,7 +98,7 @@ class Deferred(Tensor):
             with torch.inference_mode(False):
                 return Deferred(memory, geometry, dtype, device)
         tensor: Deferred = wrapper_tensor(cls, geometry, dtype, device)
-        tensor.memory = memory
+        tensor.memory, tensor.form = memory, Form(geometry, dtype)
         return tensor
 
     @classmethod
@@ -113,14 +115,19 @@ class Deferred(Tensor):
 
 def placement_of(tensor: Any) -> Placement | None:
     """None for anything whose rows cannot be taken apart."""
-    if not isinstance(tensor, Deferred):
+    if type(tensor) is not Deferred:
         return None
-    return place(tensor.memory.layout, Geometry.of(tensor))
+    return place(tensor.memory.layout, tensor.form.geometry)
 
 
 def is_sparse(tensor: Any) -> bool:
-    """Whether it is a gradient whose rows are stored, or else zero."""
-    return isinstance(tensor, Deferred) and tensor.memory.node.is_sparse
+    """Whether it is a gradient whose rows of zeros are known."""
+    return type(tensor) is Deferred and tensor.memory.node.support != -1
+
+
+def is_waiting(tensor: Any) -> bool:
+    """Whether it is a gradient that is too wide to be stored unless it must be."""
+    return is_sparse(tensor) and tensor.memory.node.recipe is not None
 
 
 def unpack(tensor: Tensor, rows: Rows | None = None) -> Tensor:

@@ -15,11 +15,10 @@ from torch import Tensor
 from sooner._torch_private import version_of, without_torch_function
 from sooner.methods.same_maths.deferred.boundary import unpacked
 from sooner.methods.same_maths.deferred.functions import as_usual, dropout
-from sooner.methods.same_maths.deferred.layout import Geometry
+from sooner.methods.same_maths.deferred.layout import Form, Geometry
 from sooner.methods.same_maths.deferred.mixing import mix, pack, pad
 from sooner.methods.same_maths.deferred.rows import Rows
 from sooner.methods.same_maths.deferred.rowwise import is_ordinary
-from sooner.methods.same_maths.deferred.shapes import Form
 from sooner.methods.same_maths.deferred.tensor import (
     FUNCTIONS,
     Deferred,
@@ -124,6 +123,7 @@ _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Te
 _FILLS = {torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_, torch.where}
 _SCALINGS = {torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__}
 _SCALINGS |= {torch.div, Tensor.div, Tensor.div_, Tensor.__truediv__, Tensor.__itruediv__}
+_CAPS = {torch.tanh, Tensor.tanh}
 _EITHER_WAY = {torch.add, Tensor.add, Tensor.__add__, torch.where}
 
 
@@ -139,9 +139,9 @@ def _cast(function: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     return _note(result, meaning)
 
 
-@FUNCTIONS.of(*_SUMS, *_FILLS, *_SCALINGS)
+@FUNCTIONS.of(*_SUMS, *_FILLS, *_SCALINGS, *_CAPS)
 def _step(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Follows the scores through steps that scale them all alike, or mask them."""
+    """Follows the scores through steps that scale or cap them all alike, or mask them."""
     tensor = next((arg for arg in args if isinstance(_meaning(arg), _Scores)), None)
     scores = _meaning(tensor)
     if (
