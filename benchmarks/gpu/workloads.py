@@ -56,32 +56,43 @@ def gpt2(toy: bool) -> Workload:
     return Workload(model, _documents(model, *((2, 8) if toy else (8, 512))), adamw, 3e-4)
 
 
+def _padded(config: Any, size: int, usual_length: int, spread: float) -> dict[str, Tensor]:
+    """To the longest text of the batch, so the shapes change."""
+    lengths = (usual_length * (spread * torch.randn(size, 1)).exp()).clamp(2, 512).long()
+    mask = (torch.arange(int(lengths.max())) < lengths).long()
+    ids = torch.randint(1, config.vocab_size, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask}
+
+
 def padded_encoder(toy: bool) -> Workload:
-    """MiniLM's sizes. Each batch is padded to its longest text, so the shapes change."""
+    """The sizes of all-MiniLM-L6-v2, and texts about as long as Banking77's."""
     transformers = import_peer("transformers")
     sizes = _TOY_TEXT if toy else {"hidden_size": 384, "num_hidden_layers": 6}
-    config = transformers.BertConfig(intermediate_size=4 * sizes["hidden_size"], **sizes)
-    size, usual_length = (4, 4) if toy else (64, 24)
-    batches: list[Batch] = []
-    for _ in range(_BATCHES):
-        lengths = (usual_length * (0.6 * torch.randn(size, 1)).exp()).clamp(2, 256).long()
-        mask = (torch.arange(int(lengths.max())) < lengths).long()
-        ids = torch.randint(1, config.vocab_size, mask.shape) * mask
-        batches.append(({"input_ids": ids, "attention_mask": mask}, torch.randint(2, (size,))))
+    inner = 4 * sizes["hidden_size"]
+    config = transformers.BertConfig(intermediate_size=inner, num_labels=77, **sizes)
+    size, length = (4, 4) if toy else (32, 14)
+    batches: list[Batch] = [
+        (_padded(config, size, length, 0.55), torch.randint(77, (size,))) for _ in range(_BATCHES)
+    ]
     return Workload(transformers.BertForSequenceClassification(config), batches, adamw, 5e-5)
 
 
 def lora_decoder(toy: bool) -> Workload:
-    """A Llama of about 150 million weights, with rank-16 adapters on its projections."""
+    """SmolLM2-135M's sizes with rank-16 adapters, and as in GSM8K, a loss on the answers alone."""
     transformers, peft = import_peer("transformers"), import_peer("peft")
-    full = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
-    sizes = _TOY_TEXT if toy else full
-    config = transformers.LlamaConfig(
-        intermediate_size=3 * sizes["hidden_size"], use_cache=False, **sizes
-    )
+    full = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    full |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+    sizes = {**_TOY_TEXT, "intermediate_size": 48} if toy else full
+    config = transformers.LlamaConfig(use_cache=False, tie_word_embeddings=True, **sizes)
+    batches: list[Batch] = []
+    for _ in range(_BATCHES):
+        inputs = _padded(config, 4, 6 if toy else 170, 0.35)
+        mask = inputs["attention_mask"]
+        is_answer = mask.bool() & (mask.cumsum(1) > 0.35 * mask.sum(1, keepdim=True))
+        batches.append(({**inputs, "labels": inputs["input_ids"].where(is_answer, -100)}, None))
     adapters = peft.LoraConfig(r=16, target_modules="all-linear")
     model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
-    return Workload(model, _documents(model, *((2, 8) if toy else (8, 512))), adamw, 2e-4)
+    return Workload(model, batches, adamw, 2e-4)
 
 
 # To add a workload, add its function here.

@@ -1,0 +1,1 @@
+"""Fine-tuning on padded text: `python -m benchmarks.fine_tuning --help`."""
