@@ -21,7 +21,7 @@ from support import sgd
 
 import sooner
 from benchmarks.peers import import_peer
-from sooner.cli import main
+from sooner.cli import main, make_parser
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -65,7 +65,11 @@ def commands():
 
 @pytest.mark.parametrize("words", commands(), ids=" ".join)
 def test_commands_run(words, tmp_path, monkeypatch, capsys):
-    """On the example's task, and cut short by a later flag."""
+    """On the example's task, and cut short by a later flag. test_run.py runs scripts."""
+    arguments = make_parser().parse_args(words)
+    if arguments.command == "run" or getattr(arguments, "score", None):
+        assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+        return
     monkeypatch.chdir(tmp_path)
     command, _, *flags = words
     flags += ["--steps", "4", "--budget", "9s"] if command == "compare" else []

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from typing import Any
 
 from sooner.cli import comparing, demo, run, schema
 from sooner.errors import ConfigError, TaskError, printable
@@ -19,17 +19,32 @@ _EXAMPLES = """examples:
 exit status: 0 for success, 1 if the task failed, 2 for wrong usage"""
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+class _Version(argparse.Action):
+    """Looking it up would delay every script under `sooner run`."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"sooner {version('sooner')}")
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "sooner",
         description="Reach the same quality sooner.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"sooner {version('sooner')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (run, demo, comparing, schema):
         module.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments, parser)

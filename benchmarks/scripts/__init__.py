@@ -1,0 +1,1 @@
+"""Measures `sooner run`, the loader and `sooner compare` on scripts that know nothing of sooner."""
