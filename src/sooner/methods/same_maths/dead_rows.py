@@ -105,7 +105,8 @@ class DeadRows(OwnMasks):
         return dead
 
     def usually_wins(self, conditions: Conditions) -> bool:
-        is_large = isinstance(self._survey, float) and self._survey > 0.1 + 2 * self._overhead
+        # The overhead has been measured at over twice its estimate, on a deep model with LoRA.
+        is_large = isinstance(self._survey, float) and self._survey > 0.1 + 4 * self._overhead
         return is_large and conditions.device.type == "cpu"
 
     def _observe(
