@@ -16,17 +16,20 @@ from benchmarks.peers import import_peer
 from sooner.autotune.hardware import has_native_bfloat16
 from sooner.methods import DeadRows, Dropout
 
-ARMS = ("plain", "tuned", "tuned, compiled", "grouped", "grouped, compiled", "flattened", "safe")
+ARMS = ("plain", "tuned", "tuned, compiled", "grouped", "grouped, compiled", "flattened")
+ARMS += ("safe", "safe, pinned")
+_PINS = {"dead_rows": True, "allocator": True, "fused_optimizer": "fused", "compile": False}
+_PINS |= {"attention": "default", "dropout": False}
 _MOST_TUNING_STEPS = 200
 
 
 class Trainer:
     """The expert's arms, "grouped" and "flattened", are tuned and also set the allocator."""
 
-    def __init__(self, name: str, arm: str, device: str, seed: int = 0, **options: Any) -> None:
+    def __init__(self, name: str, arm: str, device: str) -> None:
         workload, self.device = WORKLOADS[name], device
-        is_tuned = arm not in ("plain", "safe", "fast")
-        torch.manual_seed(seed)
+        is_tuned = not arm.startswith(("plain", "safe"))
+        torch.manual_seed(0)
         self.model = self.forward = workload.model().to(device).train()
         trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, workload.learning_rate, fused=is_tuned or None)
@@ -36,8 +39,10 @@ class Trainer:
         if arm.startswith(("grouped", "flattened")):
             for threshold, size in ((-3, 1 << 30), (-1, 2**31 - 1)):  # glibc's mmap and trim
                 ctypes.CDLL(None).mallopt(threshold, size)
-        if arm in ("safe", "fast"):
-            self.run = sooner.boost(self.model, self.optimizer, arm, **options)
+        if arm.startswith("safe"):
+            config = {name: {"use": use} for name, use in _PINS.items() if arm != "safe"}
+            steps = workload.run_length
+            self.run = sooner.boost(self.model, self.optimizer, config=config, total_steps=steps)
 
     def step(self, batch: Batch) -> float:
         """Returns its seconds."""
@@ -73,7 +78,7 @@ def measure(name: str, arm: str, folder: Path, device: str) -> dict[str, Any]:
     others = (
         timed[:1] if arm != "safe" else [b for b in others if b["input_ids"].shape[1] <= widest]
     )
-    trainer, first = Trainer(name, arm, device, total_steps=workload.run_length), []
+    trainer, first = Trainer(name, arm, device), []
     for batch in others:
         first.append(trainer.step(batch))
         if arm == "safe" and trainer.run._runtime.lineup.supervisor.is_settled:
@@ -87,7 +92,7 @@ def measure(name: str, arm: str, folder: Path, device: str) -> dict[str, Any]:
         "timed_steps": seconds,
         "live_share": _tokens(timed) / sum(batch["input_ids"].numel() for batch in timed),
         "peak_mib": peak_mebibytes(device),
-        "report": trainer.run.report().splitlines() if arm == "safe" else None,
+        "report": trainer.run.report().splitlines() if arm.startswith("safe") else None,
     }
 
 
