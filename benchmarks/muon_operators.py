@@ -10,14 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sooner
 from benchmarks.harness import Results, describe_machine, table
-from benchmarks.models import GPT, ViT, resnet50
+from benchmarks.models import GPT, ViT
 from sooner.demo.resnet import ResNet
 from sooner.methods import Muon
 from sooner.methods.fewer_steps import hidden_weights
 
 _MODELS = {
     "ResNet-20": lambda: (ResNet(), torch.randn(2, 3, 32, 32)),
-    "ResNet-50": lambda: (resnet50(), torch.randn(2, 3, 64, 64)),
     "GPT, 4 layers": lambda: (GPT(), torch.zeros(2, 8, dtype=torch.long)),
     "ViT, 6 layers": lambda: (ViT(), torch.randn(2, 3, 32, 32)),
 }

@@ -28,8 +28,8 @@ def vae(boost: Boost) -> float:
 
     model, images = _VAE(), digits("train", 14)[0].flatten(1)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
-    boost(model, optimizer, 500)
-    for _ in range(500):
+    boost(model, optimizer, 300)
+    for _ in range(300):
         (x,) = sample(64, images)
         update(optimizer, loss(x, *model(x)))
     x = digits("test", 14)[0].flatten(1)

@@ -17,9 +17,9 @@ def pinn(boost: Boost) -> float:
 
     model = mlp(2, 32, 32, 32, 1, activation=nn.Tanh)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 200, 0.3)
-    boost(model, optimizer, 600)
-    for _ in range(600):
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 130, 0.3)
+    boost(model, optimizer, 400)
+    for _ in range(400):
         inside, border = torch.rand(128, 2, requires_grad=True), torch.rand(96, 2)
         border[:32, 1], border[32:64, 0], border[64:, 0] = 0, 0, 1
         first = derivative(model(inside), inside)

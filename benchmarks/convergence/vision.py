@@ -186,8 +186,8 @@ def detection(boost: Boost) -> float:
 
     model = _Detector()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    boost(model, optimizer, 200)
-    for _ in range(200):
+    boost(model, optimizer, 130)
+    for _ in range(130):
         update(optimizer, model(*scenes(32)))
     x, centres = scenes(1000)
     return (predict(model, x) - centres).norm(dim=1).mean().item()
