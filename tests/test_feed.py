@@ -294,7 +294,8 @@ def test_workers_yield_to_torchs_threads_unless_that_starves_them(feed, monkeypa
         return index, bool(LOWERED)
 
     monkeypatch.setattr(os, "nice", LOWERED.append)
-    monkeypatch.setattr("sooner.data.feed.cores_of_this_rank", lambda: 1)
+    monkeypatch.setattr("sooner.data.feed.cores_of_this_rank", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     tuned = feed(loader := DataLoader(Numbers(priority), 4), None)
     tuned.search.setting, tuned.search.observe = Setting(1), lambda wait, work: None
     indices, yielded = map(torch.cat, zip(*(values for values, _ in loader), strict=True))
@@ -351,6 +352,23 @@ def test_workers_that_turn_out_to_slow_the_loop_are_given_up():
         used.append(search.setting is not None)
     assert used[39]
     assert search.best is None
+
+
+def test_workers_get_no_credit_for_what_another_method_gains():
+    search = Search(Setting(0), 2)
+    search.most_batches = 1000
+    for _ in range(100):
+        search.observe(0.02, 0.05 if search.has_tried else 0.1)
+        assert search.best is None
+    assert search.has_tried
+
+
+def test_one_busy_core_gets_no_worker(feed, monkeypatch):
+    monkeypatch.setattr("sooner.data.feed.cores_of_this_rank", lambda: 1)
+    monkeypatch.setattr("sooner.data.safety.thread_time", time.perf_counter)
+    tuned = feed(loader := DataLoader(Numbers(), 4), None)
+    tuned.search.setting = Setting(1)
+    assert (epochs(loader, 1)[1], tuned.objection) == (0, "no core is free for a worker")
 
 
 def test_a_loop_that_hardly_waits_gets_no_workers():

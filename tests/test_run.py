@@ -193,7 +193,7 @@ def test_the_loader_is_found_and_spawned_workers_start():
                 return torch.full([2], float(index))
 
         if __name__ == "__main__":
-            model, order = named("Model"), []
+            model, order = nn.Linear(2, 2), []
             optimizer = torch.optim.SGD(model.parameters(), 0)
             for x in DataLoader(Slow(), 2, shuffle=True):
                 time.sleep(0.02)
@@ -202,9 +202,14 @@ def test_the_loader_is_found_and_spawned_workers_start():
                 order += x[:, 0].tolist()
             spawned = DataLoader(Slow(), 75, num_workers=1, multiprocessing_context="spawn")
             print(sorted(order) == torch.cat(list(spawned))[:, 0].tolist())
+            from sooner.runtime.core import runtime_of
+            print(runtime_of(model).budget.total_steps)
+            torch.save([model, optimizer.state_dict()], "saved.pt")
     """)
-    ours = call(*SOONER, "run", "train.py")
-    assert ours.stdout == "True\n", ours.stderr
+    ours = call(*SOONER, "run", "--level", "fast", "--epochs", "2", "train.py")
+    assert ours.stdout == "True\n150\n", ours.stderr
+    needed = torch.serialization.get_unsafe_globals_in_checkpoint("saved.pt")
+    assert {name.partition(".")[0] for name in needed} == {"torch"}
     assert "applied  loader" in ours.stderr
 
 

@@ -212,6 +212,8 @@ class Feed:
     def _watched(self, epoch: Epoch) -> Any:
         batch = self.watch.batch(lambda: self._count(epoch.upcoming()), lambda: self._fetch(epoch))
         self.objection, self.search.is_cpu_bound = self.watch.objection, self.watch.is_cpu_bound
+        if self.watch.is_cpu_bound and cores_of_this_rank() == 1 and not self.pinned:
+            self.objection = self.objection or "no core is free for a worker"
         self._keep_fixed()
         return batch
 

@@ -31,6 +31,10 @@ class Pace(NamedTuple):
     def is_starved(self) -> bool:
         return self.wait > _LEAST_WAIT * self.total
 
+    def saved_over(self, own: "Pace") -> float:
+        """Workers can only slow the loop's work. If that got quicker, another method did it."""
+        return own.wait - self.wait - max(0.0, self.work - own.work)
+
 
 class Search:
     """Workers cannot take turns batch by batch, so each setting gets a stretch of batches.
@@ -68,9 +72,7 @@ class Search:
         own, best = self.paces.get(None), self.paces.get(self.best)
         if own is None or best is None or own is best:
             return 0.0, 0.0
-        # Workers can only slow the loop's work. If that has become quicker, another method did it.
-        saved = own.wait - best.wait - max(0.0, best.work - own.work)
-        return saved, math.hypot(own.error, best.error)
+        return best.saved_over(own), math.hypot(own.error, best.error)
 
     def leave_own_workers(self) -> None:
         if self.setting is None:
@@ -120,13 +122,21 @@ class Search:
             return
         self._tried.add(self.setting)
         best = self.paces[self.best]
-        is_leaner = self.setting is None or (self.best is not None and self.setting < self.best)
-        if pace.total < best.total * (1 + _LEAST_GAIN if is_leaner else 1 - _LEAST_GAIN):
+        if self._is_better(pace, best):
             self.best = self.setting
         elif self.best is None and self.setting is not None and self._own.workers:
             # The user's own workers are never given back: persistent ones cannot be slower.
             self.best, self.paces[self._own] = self._own, best
         self._move_on()
+
+    def _is_better(self, pace: Pace, best: Pace) -> bool:
+        """Whichever has more processes must earn them."""
+        if self.setting is None:
+            return best.saved_over(pace) < _LEAST_GAIN * pace.total
+        if self.best is None:
+            return pace.saved_over(best) > _LEAST_GAIN * best.total
+        margin = _LEAST_GAIN if self.setting < self.best else -_LEAST_GAIN
+        return pace.total < best.total * (1 + margin)
 
     def _move_on(self) -> None:
         before = self.setting
@@ -146,8 +156,6 @@ class Search:
         pace, (workers, prefetch) = self.paces[self.best], self.best or self._own
         limit = self._cores if self.is_cpu_bound else min(4 * self._cores, _MOST_WORKERS)
         found: list[Setting | None] = []
-        if self.is_cpu_bound and self._cores == 1:
-            return found
         if self.best is None and pace.is_starved:
             load = pace.total * workers if workers else pace.wait
             enough = math.ceil(1.25 * load / max(pace.work, 1e-6))

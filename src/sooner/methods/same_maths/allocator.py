@@ -23,6 +23,8 @@ _USUAL_MMAP_THRESHOLD = 32 << 20
 # A page fault costs about a microsecond, so at this rate they take about 1% of the time.
 _FAULTS_PER_SECOND_THAT_MATTER = 10_000
 _LEAST_FAULTS = 512
+# Bounds the saving, since early updates get quicker for other reasons too.
+_SLOWEST_FAULT_SECONDS = 3e-6
 # Whether glibc hands memory back depends on what lies at the top of its heap, so one update
 # without faults proves nothing. With the setting on, the heap takes as long to reach its size.
 _UPDATES_WATCHED = 3
@@ -63,7 +65,8 @@ class Allocator(Autotuned):
             return self._try(worst)
         if times.page_faults < faults / 2:
             usual = statistics.median(step.passes / step.size for step in before) * times.size
-            self.saved_seconds = max(0.0, usual - times.passes)
+            most = (faults - times.page_faults) * _SLOWEST_FAULT_SECONDS
+            self.saved_seconds = min(most, max(0.0, usual - times.passes))
             counts = f"{times.page_faults:,} page faults an update, against up to {faults:,}"
             self.settle(True, f"{counts}; it acts on the whole process")
         elif len(after) >= _UPDATES_WATCHED:

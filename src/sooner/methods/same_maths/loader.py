@@ -110,8 +110,6 @@ class Loader(Method):
             self.stand_aside(f"no gain to be had yet: the loop waits {waited} for a batch")
         elif search.most_batches < Setting(1).prefetch:
             self.stand_aside("shared memory (/dev/shm) is too small for its batches")
-        elif search.is_cpu_bound and cores_of_this_rank() == 1:
-            self.stand_aside(f"no core is free for a worker; the loop waits {waited} for a batch")
         elif search.is_settled:
             self.stand_aside(f"no gain from workers, though the loop waits {waited} for a batch")
 
