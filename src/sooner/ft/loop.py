@@ -84,7 +84,7 @@ class Loop:
     def _hand_out_step(self) -> Iterator[Step]:
         progress, supervisor, bookmarks = self._progress, self._supervisor, self._progress.bookmarks
         # Draws between two steps are taken back: a replacement could not repeat them.
-        progress.own.generators.restore(progress.own_start["random"])
+        progress.own.restore_generators(progress.own_start)
         progress.own.batches.seek(progress.own_start["data"][0 if bookmarks.needs_rerun else 1])
         bookmarks.open_step()
         self._cluster.vitals.progress += 1

@@ -1,5 +1,6 @@
 """What each rank has for itself: random generators, buffers, and its place in the data."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,27 @@ from sooner.shards import local
 
 # A larger buffer that the model does not save is taken to be a constant, such as a mask.
 _LARGEST_UNSAVED_BUFFER = 1 << 16
+# Python's and NumPy's generators each hold this many 32-bit words, or one more.
+_TWISTER_WORDS, _PACKED = 624, "packed words"
+
+
+def _packed(state: Any) -> Any:
+    """Encoding the words one by one would be a third of what a commit costs."""
+    if isinstance(state, dict):
+        return {key: _packed(value) for key, value in state.items()}
+    if not isinstance(state, list | tuple):
+        return state
+    if len(state) >= _TWISTER_WORDS and isinstance(state[0], int):
+        return {_PACKED: array("I", state).tobytes().hex()}
+    return type(state)(map(_packed, state))
+
+
+def _unpacked(state: Any) -> Any:
+    if isinstance(state, dict):
+        if _PACKED in state:
+            return tuple(array("I", bytes.fromhex(state[_PACKED])))
+        return {key: _unpacked(value) for key, value in state.items()}
+    return type(state)(map(_unpacked, state)) if isinstance(state, list | tuple) else state
 
 
 class OwnState:
@@ -40,16 +62,19 @@ class OwnState:
     def capture(self) -> dict[str, Any]:
         joined = [torch.cat([b.ravel() for b in buffers]).cpu() for buffers in self._buffers()]
         return {
-            "random": self.generators.states(),
+            "random": _packed(self.generators.states()),
             "buffers": joined,
             "data": (self.batches.previous, self.batches.position),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.generators.restore(state["random"])
+        self.restore_generators(state)
         self.restore_buffers(state)
         self.batches.previous, position = state["data"]
         self.batches.seek(position)
+
+    def restore_generators(self, state: dict[str, Any]) -> None:
+        self.generators.restore(_unpacked(state["random"]))
 
     @torch.no_grad()
     def restore_buffers(self, state: dict[str, Any]) -> None:
