@@ -14,7 +14,6 @@ from support import assert_same, parameters_in, pinned
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.peers import import_peer
 from sooner import integrations
@@ -22,6 +21,7 @@ from sooner.errors import SoonerWarning
 from sooner.ft import signals
 
 lightning, transformers = import_peer("lightning"), import_peer("transformers")
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*pin_memory"),

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.elastic.agent.server.api import _TERMINAL_STATE_SYNC_ID
+from torch.distributed.elastic.utils.store import barrier
 
 from sooner import _torch_private as private
 
@@ -47,6 +49,14 @@ def test_a_replaced_reduction_leaves_ddp_idle(monkeypatch):
         assert reduced
     finally:
         dist.destroy_process_group()
+
+
+def test_the_keys_of_torchruns_rendezvous():
+    store = dist.HashStore()
+    store.set("torch.rendezvous.job.2/torchelastic/role_info/0", "")
+    private.excuse_from_exit_barrier(store, "job", 1)
+    round_store = dist.PrefixStore("torch.rendezvous.job.2", store)
+    barrier(round_store, 2, _TERMINAL_STATE_SYNC_ID, barrier_timeout=1)
 
 
 def test_after_backward():

@@ -124,6 +124,21 @@ def test_a_job_ends_while_an_agent_is_away(tmp_path, agents):
 
 
 @pytest.mark.chaos
+def test_a_sharded_job_is_restarted_for_a_node_that_joins(tmp_path, agents):
+    options = "--nnodes 1:2 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d"
+    options += f" --rdzv-endpoint 127.0.0.1:{chaos.free_port()} --rdzv-conf last_call_timeout=1"
+    plan = {"steps": 10**6, "pause": 0.1, "mesh_replicas": 1}
+    agents(tmp_path, plan, options, script=whole_loop)
+    wait_until(lambda: whole_loop.highest_commit(tmp_path) > 2, tmp_path)
+    agents(tmp_path, plan, options, script=whole_loop)
+    wait_until(lambda: whole_loop.trace(tmp_path, "committed")[-1]["size"] == 2, tmp_path)
+    alone = [
+        entry["committed"] for entry in whole_loop.trace(tmp_path, "size") if entry["size"] == 1
+    ]
+    assert [event["step"] for event in Outcome(tmp_path, 2).events("resume")] == alone[-1:]
+
+
+@pytest.mark.chaos
 def test_a_soak_of_1000_faults_of_all_kinds(tmp_path):
     jobs = soak.soak(tmp_path / "record.json", 1000)
     assert sum(sum(job["faults"].values()) for job in jobs) == 1000
