@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from sooner import ft
@@ -23,6 +24,8 @@ from sooner.demo.resnet import ResNet
 from sooner.demo.training import make_optimizer, to_inputs
 
 WORKERS, BATCH_SIZE, CHECKPOINT_EVERY = int(os.environ.get("NODES", 4)), 8, 20
+# After which both sooner and torchft give a node up. Their defaults are 2 s and 5 s.
+SILENCE_SECONDS = 0.5
 _ENDLESS = 10**9
 
 
@@ -60,7 +63,7 @@ def _with_sooner(folder: Path, images: Path, rank: int) -> None:
                 if step.commit():
                     _append(folder / f"commits-{rank}", step.index, time.time())
 
-    ft.launch(main)
+    ft.launch(main, node_timeout=SILENCE_SECONDS)
 
 
 def _with_restarts(folder: Path, images: Path, rank: int) -> None:
@@ -112,11 +115,15 @@ def _with_torchft(folder: Path, images: Path, rank: int) -> None:
         hostname="localhost",
         checkpoint_transport=PGTransport(group, timeout, torch.device("cpu")),
     )
-    wrapper = torchft.DistributedDataParallel(manager, model)
     for batch in _cycle(loader):
         manager.start_quorum()
         optimizer.zero_grad()
-        backward(wrapper, batch)
+        backward(model, batch)
+        # Not through torchft's DDP, whose hook asserts that the all-reduce has succeeded.
+        gradients = [p.grad for p in model.parameters()]
+        flat = parameters_to_vector(gradients)
+        manager.allreduce(flat).wait()
+        vector_to_parameters(flat, gradients)
         if manager.should_commit():
             optimizer.step()
             if manager.is_participating():

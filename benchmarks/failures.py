@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.failing_worker import ARMS, WORKERS
+from benchmarks.failing_worker import ARMS, SILENCE_SECONDS, WORKERS
 from benchmarks.harness import Options, Results, in_new_process, table
 
 _SECONDS_BETWEEN_KILLS, _KILLS, _CALM_SECONDS = 15, 3, 6
@@ -28,7 +28,9 @@ def lighthouse() -> Iterator[str]:
     """Yields the address of torchft's coordinator."""
     from torchft.coordination import LighthouseServer
 
-    server = LighthouseServer("127.0.0.1:0", 1, 100, 20, heartbeat_timeout_ms=500)
+    server = LighthouseServer(
+        "127.0.0.1:0", 1, 100, 20, heartbeat_timeout_ms=int(1000 * SILENCE_SECONDS)
+    )
     try:
         yield f"http://127.0.0.1:{server.address().rpartition(':')[2]}"
     finally:

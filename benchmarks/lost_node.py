@@ -1,7 +1,6 @@
 """Two torchrun agents, of which one is killed and brought back later: sooner beside torchft."""
 
 import contextlib
-import itertools
 import os
 import socket
 import subprocess
@@ -94,13 +93,14 @@ def _measure(arm: str, options: Options) -> dict[str, Any]:
         time.sleep(_SECONDS_BACK)
         end, commits = time.time(), commits_in(folder)
     back = next((when for when, _, node in commits if node == 1 and when > started), None)
-    times = [when for when, _, node in commits if node == 0 and when > started]
     return {
         "calm_batches_a_second": _batches(arm, commits, calm, killed) / (killed - calm),
         "batches_a_second": _batches(arm, commits, killed, end) / (end - killed),
         "seconds_to_commit": seconds_to_commit(commits, killed),
         "seconds_to_rejoin": back and back - started,
-        "longest_step_of_the_return": max(b - a for a, b in itertools.pairwise([*times, end])),
+        "batches_in_each_second": [
+            _batches(arm, commits, killed + n, killed + n + 1) for n in range(int(end - killed))
+        ],
     }
 
 
