@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 import sooner
 from benchmarks.freezing import tied_gpt2
+from benchmarks.models import TransformerBlock
 from sooner import methods as m
 from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
@@ -100,6 +101,14 @@ def test_one_compilation_serves_every_block_and_a_last_small_batch_costs_none(co
     run = same_as_plain(Checkpointed(), steps_on(batches), m.Compile("blocks"))
     assert (compiler.graphs, compiler.calls) == (1, 4 * 6)
     assert "4 blocks with" in run.report()
+
+
+def test_blocks_share_their_compilation_beside_other_methods(compiler):
+    model = Checkpointed(make_block=lambda: TransformerBlock(8, 2, causal=True))
+    choices = {"compile": "blocks", "bfloat16": "products", "attention": "matmul"}
+    run = sooner.boost(model, sgd(model), config=pinned(**choices))
+    model(torch.randn(2, 5, 8))
+    assert (set(run.applied), compiler.graphs, compiler.calls) == (set(choices), 1, 4)
 
 
 def test_shapes_that_keep_changing_cost_one_more_compilation(compiler):

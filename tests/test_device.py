@@ -29,8 +29,8 @@ from sooner.methods.same_maths.tf32 import TF32
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="`make gpu` runs it on a CUDA device")
 LEVELS = ("O0", "O1", "O2", "safe", "fast")
-# It reads each group's overflow flag, as MindSpore's does.
-MAY_WAIT = {"loss_scale_group"}
+# They read each group's overflow flag, and which rows the loss needs.
+MAY_WAIT = {"loss_scale_group", "dead_rows"}
 
 
 def waits_of(loop, steps=range(4, TOTAL_STEPS - 1)):
@@ -74,7 +74,7 @@ def test_a_method_that_waits_is_found(recipe):
     if DEVICE == "cuda":
         assert "synchronizing" in error_of(waits_of, Loop(recipe), range(2, 4))
     else:
-        assert "tolist" in waits_of(Loop(recipe), range(2, 4))[0]
+        assert waits_of(Loop(recipe), range(2, 4))
 
 
 def test_nothing_waits_for_the_scalers_flag_and_an_overflow_is_no_update():

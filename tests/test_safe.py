@@ -20,6 +20,7 @@ import sooner
 from benchmarks.freezing import tied_gpt2
 from benchmarks.models import TransformerBlock
 from sooner import methods as m
+from sooner._versions import cuda_matmul_precision
 from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
 from sooner.functional import matmul_attention
@@ -361,7 +362,7 @@ def test_compiled_passes_allow_retained_graphs_and_gradient_penalties(monkeypatc
 def test_cuda_switches_are_set_and_put_back():
     def switches():
         matmul = torch.backends.cuda.matmul
-        return matmul.allow_tf32, matmul.fp32_precision, torch.backends.cudnn.benchmark
+        return matmul.allow_tf32, cuda_matmul_precision(), torch.backends.cudnn.benchmark
 
     before = switches()
     with ExitStack() as undo:

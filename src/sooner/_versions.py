@@ -4,6 +4,7 @@ It uses private names only where releases differ in them.
 """
 
 import contextlib
+import functools
 import platform
 import types
 from collections.abc import Callable, Iterator
@@ -28,6 +29,13 @@ def is_exporting() -> bool:
 
 
 _EXPORTING_IS_RELIABLE = torch_is_at_least("2.13")
+
+
+def alike_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Before 2.11, a stored bound method is guarded by identity, so each block compiles anew."""
+    if isinstance(function, types.MethodType) and not torch_is_at_least("2.11"):
+        return functools.partial(function.__func__, function.__self__)
+    return function
 
 
 def _without_dispatch(function: Any) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from sooner._versions import alike_for_dynamo
+
 # Receives the wrapped callable, the positional and the keyword arguments.
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -21,6 +23,7 @@ class _Wrapper:
 
     def __init__(self, module: nn.Module, name: str, around: Around) -> None:
         self.inner: Callable[..., Any] = getattr(module, name)
+        self.call = alike_for_dynamo(self.inner)
         self.inner_was_on_instance = name in vars(module)
         self.around: Around | None = around
         self.module = module
@@ -32,8 +35,8 @@ class _Wrapper:
         if args and args[0] is self.module:
             args = args[1:]
         if self.around is None:
-            return self.inner(*args, **kwargs)
-        return self.around(self.inner, args, kwargs)
+            return self.call(*args, **kwargs)
+        return self.around(self.call, args, kwargs)
 
     def __reduce__(self) -> Any:
         """For one that lies beneath a stranger's wrapper, out of `_PlainState`'s reach."""

@@ -46,10 +46,9 @@ class Float16(Lowering):
             if kwargs:  # with factors of its own
                 return function(*args, **kwargs)
             return torch.add(args[0], float16_product(torch.mm, *args[1:]))
-        features, weight, *options = args
-        kwargs = dict(kwargs)
-        bias = options[0] if options else kwargs.pop("bias", None)
-        options[:1] = [None] * bool(options)
+        (features, weight), kwargs = args[:2], dict(kwargs)
+        bias = args[2] if len(args) > 2 else kwargs.pop("bias", None)
+        options = (None, *args[3:]) if len(args) > 2 else ()
         product = float16_product(lambda a, b: function(a, b, *options, **kwargs), features, weight)
         if bias is None:
             return product
