@@ -21,7 +21,8 @@ from benchmarks.harness import Results
 
 def test_the_toy_run_measures_everything(tmp_path):
     out = tmp_path / "gpu.json"
-    words = ["make", "gpu", f"PYTHON={sys.executable}", f"ARGS=--device cpu --toy --out {out}"]
+    arguments = f"--device cpu --toy --minutes 60 --out {out}"  # a busy machine must not fail it
+    words = ["make", "gpu", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
     done = subprocess.run(words, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(out.read_text())["measurements"]

@@ -13,9 +13,9 @@ from benchmarks.gpu.jobs import Job, Result, Worker
 from benchmarks.gpu.measurements import ARMS, Setting, step_time, whole_run
 from benchmarks.harness import Results
 
-_TESTS = ("tests/test_device.py", "tests/test_contract.py")
-# The shares of the whole time after which the tests, and the timing of steps, must be over.
-_TESTS_END, _STEPS_END = 0.25, 0.8
+_TESTS = ("tests/test_device.py", "tests/test_contract.py", "tests/test_safe.py::test_safe_on_cuda")
+# Of the whole time: what the tests get at first, and when the timing of steps must be over.
+_TESTS_SHARE, _STEPS_END = 0.25, 0.8
 # Of the time for steps, what is kept for the timed rounds.
 _TIMED_SHARE = 0.15
 # The lengths that "fast" tries, as shares of the plain run's steps.
@@ -66,8 +66,9 @@ class Session:
     def test(self) -> None:
         log = self._results.path.with_suffix(".tests.log").absolute()
         log.parent.mkdir(parents=True, exist_ok=True)
-        is_retry = "tests" in self._results.measurements
-        deadline = self._at(_STEPS_END if is_retry else _TESTS_END)
+        deadline = self._at(_STEPS_END)
+        if "tests" not in self._results.measurements:
+            deadline = min(deadline, time.monotonic() + _TESTS_SHARE * self._seconds)
         self._measure("tests", partial(run_tests, self._setting, log), deadline)
 
     def time_steps(self, names: Sequence[str], at_once: int, lock: Path) -> None:

@@ -16,6 +16,7 @@ from sooner.demo.training import make_optimizer
 Batch = tuple[dict[str, Tensor], Tensor | None]
 _BATCHES = 8
 _TOY_TEXT = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TOY_TEXT |= {"bos_token_id": 0, "eos_token_id": 0}
 
 
 @dataclass(frozen=True)
