@@ -132,6 +132,17 @@ def test_a_tenth_is_found_through_noise_and_batch_sizes(ratio):
     assert sum(wins == (ratio < 1) for wins, _ in verdicts) >= 97
 
 
+def test_a_tenth_is_found_on_a_machine_that_is_busy_half_of_the_time():
+    def is_found(seed):
+        rng, trial = random.Random(seed), Trial()
+        while not trial.is_over(0.0, 2000):
+            slowdown = rng.uniform(1, 3) if rng.random() < 0.5 else rng.uniform(1, 1.05)
+            trial.add(slowdown * (0.9 if trial.is_challengers_turn else 1), 1)
+        return trial.estimate().log_ratio < 0
+
+    assert sum(map(is_found, range(100))) >= 95
+
+
 def test_trials_end_sooner_when_the_winner_is_clear_or_the_run_is_short():
     def pairs(ratio, remaining):
         return sum(_verdict(seed, ratio, 0.1, remaining)[1] for seed in range(30)) / 30

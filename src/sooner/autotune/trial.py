@@ -17,6 +17,9 @@ _GLARING = 0.4
 # In a run of more updates than this, one more pair costs next to nothing.
 _SHORT_RUN = 100
 _OUTLIER_DEVIATIONS = 3.5
+# More noise than this in a pair comes from other processes, which only ever slow an update down.
+# Then this share of each side's updates, the quickest, is compared as well.
+_BUSY_MACHINE, _QUICKEST = 0.15, 0.3
 
 
 class Sample(NamedTuple):
@@ -79,7 +82,14 @@ class Trial:
         # Student's wider tails, since the noise itself is known from few samples.
         widening = 1 + 4 / freedom
         mean = middle + statistics.fmean(clipped[: len(pairs)])
+        if variance > _BUSY_MACHINE**2:
+            mean = (mean + self._quickest(True, slope) - self._quickest(False, slope)) / 2
         return Estimate(mean, widening * math.sqrt(variance / len(pairs)))
+
+    def _quickest(self, is_challenger: bool, slope: float) -> float:
+        own = (sample for sample in self._samples if sample.is_challenger == is_challenger)
+        times = sorted(sample.log_seconds - slope * sample.log_size for sample in own)
+        return statistics.fmean(times[: max(1, round(_QUICKEST * len(times)))])
 
     def is_over(self, margin: float, remaining_updates: float) -> bool:
         """Whether another pair would cost more than knowing the winner better could still gain.
