@@ -42,7 +42,7 @@ class Recovery:
                 standing
                 for standing in standings
                 if standing.part == donor.part
-                # In the first step, ranks may differ in what sooner's probe has decided.
+                # In the first step, ranks may differ in what autotuning has decided.
                 if (standing.step, standing.checksum) != (donor.step, donor.checksum)
                 or standing.needs_rerun != donor.needs_rerun
                 or not donor.step
