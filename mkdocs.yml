@@ -2,7 +2,67 @@ site_name: sooner
 theme:
   name: readthedocs
   highlightjs: false
+nav:
+  - index.md
+  - Using it:
+      - run.md
+      - guide.md
+      - summary.md
+      - compare.md
+      - fine-tuning.md
+      - trainers.md
+      - troubleshooting.md
+      - configuration.md
+  - Devices and workers:
+      - gpu.md
+      - scaling.md
+      - fault-tolerance.md
+  - Level "safe":
+      - autotuning.md
+      - methods/bfloat16.md
+      - methods/float16.md
+      - methods/channels-last.md
+      - methods/dead-rows.md
+      - methods/attention.md
+      - methods/dropout.md
+      - methods/float32-convolutions.md
+      - methods/fused-optimizer.md
+      - methods/allocator.md
+      - methods/loader.md
+      - methods/cuda-switches.md
+      - methods/cuda-graphs.md
+      - methods/compile.md
+  - Level "fast":
+      - fast.md
+      - methods/muon.md
+      - methods/resizing.md
+      - methods/progressive-freezing.md
+      - methods/norm-tuning.md
+      - methods/short-momentum.md
+      - methods/initialisation.md
+      - methods/schedule.md
+      - methods/averaging.md
+      - candidates.md
+  - MindSpore's methods:
+      - mindspore.md
+      - methods/freezing.md
+      - methods/less-bn.md
+      - methods/centralization.md
+      - methods/accumulation.md
+      - methods/lars.md
+      - methods/adasum.md
+      - methods/dim-reduce.md
+      - methods/loss-scale-groups.md
+  - Measurements:
+      - benchmarks.md
+      - convergence.md
+      - zoo.md
+  - Reference:
+      - api.md
+      - architecture.md
 validation:
+  nav:
+    omitted_files: warn
   links:
     # Some lead to examples and results outside docs/. The tests check every link.
     not_found: ignore
