@@ -148,7 +148,8 @@ def _children(place: str, value: Any) -> Iterator[tuple[str, Any]]:
                 if is_method or not name.startswith(("__", "_abc")):
                     yield f"{kind.__name__}.{name}", getattr(member, "__func__", member)
     elif not isinstance(value, types.ModuleType | np.ndarray | torch.Tensor):
-        own = {name: getattr(value, name, None) for name in _slots(type(value))}
+        slots = _slots(type(value))  # type: ignore[arg-type]
+        own = {name: getattr(value, name, None) for name in slots}
         own |= getattr(value, "__dict__", {})
         yield from ((f"{place}.{name}", child) for name, child in own.items())
         yield f"{place}.__class__", type(value)
