@@ -329,6 +329,12 @@ def test_a_run_in_which_nothing_applies_is_bit_identical_to_the_plain_one():
     assert_same(*results)
 
 
+def test_a_method_that_fails_to_examine_the_model_is_left_out(monkeypatch):
+    monkeypatch.setattr(m.ChannelsLast, "obstacle", lambda *_: 1 / 0)
+    loop = Scripted(convnet(), lambda on: 1.0, m.ChannelsLast()).train(X, 2)
+    assert "skipped channels_last it failed (ZeroDivisionError" in loop.report
+
+
 def test_ctrl_c_during_a_check_leaves_it_to_the_next_pass():
     def interrupt(module, args, output):
         if not output.is_contiguous():

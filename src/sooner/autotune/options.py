@@ -17,6 +17,14 @@ SetUp = Mapping[Autotuned, Any]
 _TOO_LARGE = "the model is too large to be checked on one rank; pin it in the config"
 
 
+def _obstacle(method: Autotuned, dry_run: DryRun, trace: Trace) -> str | None:
+    """A model that a method cannot make sense of must still train."""
+    try:
+        return method.obstacle(dry_run, trace)
+    except Exception as error:
+        return f"it failed ({summarize(error)})"
+
+
 class Options:
     """Equal on all ranks. The best kernels depend on the precision, so each has its own list."""
 
@@ -37,7 +45,7 @@ class Options:
         for method in self._methods:
             method.reopen()
             if method.applied is not False:
-                obstacle = method.obstacle(dry_run, trace)
+                obstacle = _obstacle(method, dry_run, trace)
                 needs_check = method.given is None and method.phase == "passes"
                 if dry_run.failure and (obstacle or needs_check):
                     obstacle = dry_run.failure
