@@ -126,7 +126,7 @@ def test_padding_is_left_out_in_both_passes(layer, reentrant):
     assert 0 < share <= batch[1].float().mean() + 1e-6
 
 
-@pytest.mark.parametrize("loss", set(MASKED_LOSSES) - {"one by one"})
+@pytest.mark.parametrize("loss", sorted(MASKED_LOSSES.keys() - {"one by one"}))
 def test_losses_that_mask_their_padding_do_not_read_it(loss):
     batch = padded_batch()
     assert 0 < share_computed(Tagger(), batch, loss) <= batch[1].float().mean() + 1e-6
