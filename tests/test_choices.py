@@ -123,6 +123,7 @@ def test_pretrained_weights_get_the_methods_for_fine_tuning():
         (small_resnet, SMOOTH, discriminate, {"scheduled": True}, "this kind of loss"),
         (small_resnet, SMOOTH, lambda y: classify(y) + regress(y), {}, "this kind of loss"),
         (small_resnet, SMOOTH, classify, {"kind": torch.optim.RMSprop}, "not RMSprop"),
+        (small_resnet, SMOOTH, classify, {"total_steps": 49}, "under 50 updates"),
         (lambda: GPT(16, 2, 2), TOKENS[:1, :4], classify, {}, "so small a batch"),
         (lambda: GPT(16, 2, 2), TOKENS, classify, {"pretrained": True}, "are pretrained"),
     ],
@@ -186,7 +187,7 @@ def test_resizing_ends_early_where_small_images_teach_something_else(by_size):
     assert ("back to full size at update" in loop.report) == by_size
 
 
-def used_shares(change, steps=20):
+def used_shares(change, steps=50):
     """Of the loop's learning rate, at each update. `change(optimizer, index)` comes before it."""
     model = nn.Sequential(conv_block(3, 4), conv_block(4, 4), nn.Conv2d(4, 2, 1)).double()
     optimizer, bias, shares = sgd(model, momentum=0), model[2].bias, []
@@ -202,14 +203,14 @@ def used_shares(change, steps=20):
     return shares
 
 
-FITTED = [min(1, (20 - index) / 14) for index in range(20)]
+FITTED = [min(1, (50 - index) / 35) for index in range(50)]
 
 
 def test_the_automatic_schedule_starts_at_the_loops_learning_rate():
     assert used_shares(lambda optimizer, index: None) == pytest.approx(FITTED)
 
 
-@pytest.mark.parametrize("at", [1, 9, 17])
+@pytest.mark.parametrize("at", [1, 22, 42])
 @pytest.mark.parametrize("how", ["up", "down", "scheduler"])
 def test_any_change_of_the_learning_rate_hands_control_back_for_good(how, at):
     def change(optimizer, index):
@@ -220,7 +221,7 @@ def test_any_change_of_the_learning_rate_hands_control_back_for_good(how, at):
                 {"up": 0.1, "down": 0.01}[how] if index == at else 0.05
             )
 
-    assert used_shares(change) == pytest.approx(FITTED[:at] + [1] * (20 - at))
+    assert used_shares(change) == pytest.approx(FITTED[:at] + [1] * (50 - at))
 
 
 @pytest.mark.parametrize(

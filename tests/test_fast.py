@@ -22,7 +22,7 @@ IMAGES, TOKENS = torch.randn(16, 3, 32, 32), torch.arange(512).view(8, 64) % 256
 
 def fast(model, config=None, **options):
     optimizer = sgd(model)
-    options = {"total_steps": 20, "config": {**pinned(), **(config or {})}, **options}
+    options = {"total_steps": 50, "config": {**pinned(), **(config or {})}, **options}
     return optimizer, sooner.boost(model, optimizer, "fast", **options)
 
 

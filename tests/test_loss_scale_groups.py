@@ -131,7 +131,7 @@ def _overflow_on_one_rank(rank):
         optimizer.step()
         optimizer.zero_grad()
         updated.append(run.updated)
-    return parameters_in(model), updated, run.report()
+    return parameters_in(model), updated, run.report().removeprefix(run.summary())
 
 
 def test_an_overflow_on_one_worker_is_discarded_by_all(tmp_path):

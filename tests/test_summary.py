@@ -14,9 +14,17 @@ from sooner import methods as m
 from sooner.data import feed
 from sooner.errors import ConfigError
 from sooner.runtime import updates
+from sooner.runtime.core import all_runtimes
 from sooner.runtime.host_reads import HostReads
 
 X = torch.ones(4, 16)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_runs():
+    """Their updates could fall among those of a made-up clock, and count as other networks'."""
+    for runtime in all_runtimes():
+        runtime.attachment.update_ends.clear()
 
 
 def ticking(monkeypatch, *seconds):

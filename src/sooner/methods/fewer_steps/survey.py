@@ -17,6 +17,8 @@ from sooner.runtime.context import Context
 from sooner.runtime.events import Backward, Batch, Update
 
 _MOST_EXTRA_FLOPS = 0.5
+# In a shorter run, a fresh convolutional network ended worse with Muon than without.
+_LEAST_UPDATES = 50
 _OTHER_MODEL = "it has shown a gain in convolutional networks and transformers only"
 _OTHER_LOSS = "it has shown no gain with this kind of loss"
 
@@ -45,6 +47,9 @@ class Survey:
             return _OTHER_MODEL
         if self._is_pretrained:
             return None
+        is_short = (context.budget.total_steps or _LEAST_UPDATES) < _LEAST_UPDATES
+        if is_short and self.architecture.is_convolutional and not context.updates:
+            return f"a convolutional network gains nothing in under {_LEAST_UPDATES} updates"
         optimizer = innermost(context.optimizer)
         if not isinstance(optimizer, SGD | Adam):
             return f"Muon works inside SGD, Adam and AdamW, not {type(optimizer).__name__}"
