@@ -73,8 +73,6 @@ def launch(
     # torchrun turns this on, and NCCL's watchdog would then end the survivors of a failure.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    # The first optimizer imports it, which would be most of a replacement's start.
-    importlib.import_module("torch._dynamo")
     # These import torchrun, which a script without it should not wait for.
     from sooner.ft.rendezvous import elastic_agent, is_running
     from sooner.ft.resident import StandIn
@@ -86,9 +84,12 @@ def launch(
         return keeper.run(functools.partial(_train, main, backend, join))
 
     if (agent := elastic_agent()) is None:
+        _import_for_trainers()
         status = _keep_in_place(keep, timeout)
     else:
         stand_in = StandIn(agent, timeout, node_timeout)
+        if not stand_in.has_keeper:
+            _import_for_trainers()
 
         def keep_seat(seat: Seat) -> int:
             terms = (stand_in.connect, seat, agent.min_nodes, node_timeout)
@@ -100,6 +101,11 @@ def launch(
         status = stand_in.run(keep_seat)
     if status:
         raise SystemExit(status)
+
+
+def _import_for_trainers() -> None:
+    """The first optimizer imports this, which would be most of a replacement's start."""
+    importlib.import_module("torch._dynamo")
 
 
 def _keep_in_place(keep: Callable[..., int], timeout: float) -> int:

@@ -38,10 +38,14 @@ class StandIn:
     def connect(self) -> Store:
         return self._within(self._agent.connect(self._timeout))
 
+    @property
+    def has_keeper(self) -> bool:
+        return bool(self._store.check([self._key]))
+
     def run(self, keep: Callable[[Seat], int]) -> int:
         """Calls `keep` in a new process, unless an earlier stand-in has."""
         publish_address_for_next_rounds(self._rendezvous, self._agent.run_id)
-        if self._store.check([self._key]):
+        if self.has_keeper:
             keeper = int(self._store.get(self._key))
         else:
             sys.stdout.flush()
