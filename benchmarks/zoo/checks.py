@@ -18,8 +18,8 @@ from sooner.compat import AutoBoost
 from sooner.errors import SoonerWarning
 
 # With their steps. O1's head starts with logits between -1 and 1, and most layers rest.
-LEVELS = {"safe": 32, "O1": 96, "fast": 32}
-# The copy resumes on small images, and then passes every change of level "fast".
+# Level "fast" leaves a convolutional network alone in a shorter run.
+LEVELS = {"safe": 32, "O1": 96, "fast": 50}
 _RESUMED_STEPS = 18
 # The last losses, as a share of the first.
 _LEARNT = 0.8
