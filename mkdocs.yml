@@ -39,6 +39,7 @@ nav:
       - methods/progressive-freezing.md
       - methods/norm-tuning.md
       - methods/short-momentum.md
+      - methods/solved-head.md
       - methods/initialisation.md
       - methods/schedule.md
       - methods/averaging.md

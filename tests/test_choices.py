@@ -83,9 +83,9 @@ class Loop:
             SMOOTH,
             lambda scores: classify(scores, label_smoothing=0.1),
             {},
-            {"initialisation", "progressive_freezing", "schedule"},
+            {"progressive_freezing", "schedule"},
         ),
-        (small_resnet, SMOOTH, classify, {"total_steps": None}, {"initialisation"}),
+        (small_resnet, SMOOTH, classify, {"total_steps": None}, set()),
         (
             small_resnet,
             SMOOTH,
@@ -105,6 +105,15 @@ def test_fresh_weights_get_muon_and_what_suits_the_loop(make, x, loss, options, 
     assert loop.train(x, loss) == {"muon", *expected}
     assert "count as fresh" in loop.report
     assert "pending" not in loop.report
+
+
+@pytest.mark.parametrize(("scheduled", "turn"), [(True, 0.066 * 1.25**-0.4), (False, 0.016)])
+def test_muon_turns_less_in_a_loop_that_may_stop_at_its_peak(scheduled, turn):
+    loop = Loop(small_resnet(), scheduled=scheduled)
+    weight = loop.model.layer1[0].conv1.weight
+    before = weight.detach().clone()
+    loop.train(updates=1)
+    assert float((weight.detach() - before).norm() / before.norm()) == pytest.approx(turn, rel=0.05)
 
 
 def test_pretrained_weights_get_the_methods_for_fine_tuning():
@@ -225,10 +234,13 @@ def test_any_change_of_the_learning_rate_hands_control_back_for_good(how, at):
 
 
 @pytest.mark.parametrize(
-    ("total_steps", "share"), [(100, "70%"), (1000, "75%"), (3500, "90%"), (None, "90%")]
+    ("total_steps", "scheduled", "share"),
+    [(100, 1, "70%"), (100, 0, "90%"), (1000, 1, "75%"), (3500, 1, "90%"), (None, 1, "90%")],
 )
-def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(total_steps, share):
-    loop = Loop(small_resnet(), total_steps=total_steps)
+def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(
+    total_steps, scheduled, share
+):
+    loop = Loop(small_resnet(), scheduled=scheduled, total_steps=total_steps)
     assert "usual" not in loop.report
     loop.train()
     for words in (f"try {share} of your usual steps", "estimate", "To check it", "sooner compare"):

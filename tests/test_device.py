@@ -29,8 +29,8 @@ from sooner.methods.same_maths.tf32 import TF32
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="`make gpu` runs it on a CUDA device")
 LEVELS = ("O0", "O1", "O2", "safe", "fast")
-# They read each group's overflow flag, and which rows the loss needs.
-MAY_WAIT = {"loss_scale_group", "dead_rows"}
+# They read each group's overflow flag, which rows the loss needs, and which rows have a label.
+MAY_WAIT = {"loss_scale_group", "dead_rows", "solved_head"}
 
 
 def waits_of(loop, steps=range(4, TOTAL_STEPS - 1)):

@@ -36,6 +36,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python") + blocks("diff"))
+@pytest.mark.usefixtures("transformers")
 def test_python_examples_run(code, capsys):
     model = small_resnet()
     optimizer = sgd(model)

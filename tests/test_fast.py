@@ -286,7 +286,7 @@ def test_config_turns_methods_off_and_sets_them():
     config = {"muon": {"use": False}, "resizing": {"smallest": 0.75}}
     optimizer, run = fast(model, config, skip=["schedule"], total_steps=500)
     step(model, optimizer, IMAGES)
-    assert run.applied == ["initialisation", "resizing", "progressive_freezing"]
+    assert run.applied == ["resizing", "progressive_freezing"]
     assert "muon turned off in the config" in report_of(run)
     assert "24×24, then 28×28" in report_of(run)
 

@@ -57,15 +57,24 @@ def resnet_turned(boost: Boost, steps: int = 250) -> float:
     return _one_cycle(boost, steps, turned)
 
 
-@kind("ResNet classifier that stops long before its cap", "accuracy, %", "max")
-def resnet_stopped(boost: Boost) -> float:
+def _constant(boost: Boost, steps: int, total_steps: int) -> float:
     model, data = small_resnet(), digits("train", 16, 0.3)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    boost(model, optimizer, 2000)
-    for _ in range(150):
+    boost(model, optimizer, total_steps)
+    for _ in range(steps):
         x, y = sample(32, *data)
         update(optimizer, F.cross_entropy(model(x), y))
     return accuracy(model, *digits("test", 16, 0.3))
+
+
+@kind("ResNet classifier, constant learning rate", "accuracy, %", "max")
+def resnet_constant(boost: Boost, steps: int = 200) -> float:
+    return _constant(boost, steps, steps)
+
+
+@kind("ResNet classifier that stops long before its cap", "accuracy, %", "max")
+def resnet_stopped(boost: Boost) -> float:
+    return _constant(boost, 150, 2000)
 
 
 @kind("CNN near its best score, no total_steps", "accuracy, %", "max")

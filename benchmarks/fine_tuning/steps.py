@@ -5,7 +5,7 @@ import ctypes
 import statistics
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,26 +23,39 @@ _PINS |= {"attention": "default", "dropout": False}
 _MOST_TUNING_STEPS = 200
 
 
+class Recipe(NamedTuple):
+    steps: int
+    learning_rate: float
+    head_learning_rate: float | None = None
+    seed: int = 0
+
+
 class Trainer:
     """The expert's arms, "grouped" and "flattened", are tuned and also set the allocator."""
 
-    def __init__(self, name: str, arm: str, device: str) -> None:
-        workload, self.device = WORKLOADS[name], device
-        is_tuned = not arm.startswith(("plain", "safe"))
-        torch.manual_seed(0)
-        self.model = self.forward = workload.model().to(device).train()
-        trained = [p for p in self.model.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.AdamW(trained, workload.learning_rate, fused=is_tuned or None)
+    def __init__(self, name: str, arm: str, device: str, recipe: Recipe) -> None:
+        self.device, level = device, arm.partition(",")[0]
+        is_tuned = level not in ("plain", "safe", "fast")
+        torch.manual_seed(recipe.seed)
+        self.model = self.forward = WORKLOADS[name].model().to(device).train()
+        groups = [{"params": [p for p in self.model.parameters() if p.requires_grad]}]
+        if recipe.head_learning_rate:
+            head = {"params": self.model.classifier.parameters(), "lr": recipe.head_learning_rate}
+            groups = [{"params": self.model.base_model.parameters()}, head]
+        self.optimizer = torch.optim.AdamW(groups, recipe.learning_rate, fused=is_tuned or None)
         self.is_lowered = is_tuned and has_native_bfloat16(torch.device(device))
         if arm.endswith("compiled"):
             self.forward = torch.compile(self.model, dynamic=True)
         if arm.startswith(("grouped", "flattened")):
             for threshold, size in ((-3, 1 << 30), (-1, 2**31 - 1)):  # glibc's mmap and trim
                 ctypes.CDLL(None).mallopt(threshold, size)
-        if arm.startswith("safe"):
-            config = {name: {"use": use} for name, use in _PINS.items() if arm != "safe"}
-            steps = workload.run_length
-            self.run = sooner.boost(self.model, self.optimizer, config=config, total_steps=steps)
+        self.run, start = None, clock(device)
+        if level in ("safe", "fast"):
+            config = {name: {"use": use} for name, use in _PINS.items() if arm != level}
+            self.run = sooner.boost(
+                self.model, self.optimizer, level, config=config, total_steps=recipe.steps
+            )
+        self.boost_seconds = clock(device) - start
 
     def step(self, batch: Batch) -> float:
         """Returns its seconds."""
@@ -78,7 +91,8 @@ def measure(name: str, arm: str, folder: Path, device: str) -> dict[str, Any]:
     others = (
         timed[:1] if arm != "safe" else [b for b in others if b["input_ids"].shape[1] <= widest]
     )
-    trainer, first = Trainer(name, arm, device), []
+    recipe = Recipe(workload.run_length, workload.learning_rate)
+    trainer, first = Trainer(name, arm, device, recipe), []
     for batch in others:
         first.append(trainer.step(batch))
         if arm == "safe" and trainer.run._runtime.lineup.supervisor.is_settled:
@@ -92,7 +106,7 @@ def measure(name: str, arm: str, folder: Path, device: str) -> dict[str, Any]:
         "timed_steps": seconds,
         "live_share": _tokens(timed) / sum(batch["input_ids"].numel() for batch in timed),
         "peak_mib": peak_mebibytes(device),
-        "report": trainer.run.report().splitlines() if arm.startswith("safe") else None,
+        "report": trainer.run.report().splitlines() if trainer.run else None,
     }
 
 

@@ -18,7 +18,7 @@ ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/Smol
 IGNORED = -100
 FILES = {"minilm": "banking77/train.csv", "lora": "gsm8k/train.jsonl"}
 # Hugging Face's `group_by_length` sorts this many batches at a time.
-_SORTED_BATCHES = 50
+SORTED_BATCHES = 50
 
 # Tokens, and a class or a label for each token.
 Example = tuple[list[int], int | list[int]]
@@ -77,7 +77,7 @@ def draw(
     examples: list[Example], size: int, steps: int, seed: int, *, by_length: bool
 ) -> list[list[Example]]:
     """Grouped batches are taken evenly from a sorted run, so that a few stand for all."""
-    choose, count = random.Random(seed), max(steps, _SORTED_BATCHES)
+    choose, count = random.Random(seed), max(steps, SORTED_BATCHES)
     chosen = choose.sample(examples, count * size)
     if by_length:
         chosen.sort(key=lambda example: len(example[0]))

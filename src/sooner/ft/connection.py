@@ -32,9 +32,8 @@ class Connection:
         runtime = self._runtime
         if self.collectives is None or runtime is None:
             return bool(self._sharded)
-        # Level "fast" makes its choices inside its first two updates.
-        is_choosing = any(getattr(method, "is_undecided", False) for method in runtime.methods)
-        return len(set(self.parts)) > 1 or runtime.budget.total_seconds is not None or is_choosing
+        by_method = any(method.update_has_collectives for method in runtime.methods)
+        return len(set(self.parts)) > 1 or runtime.budget.total_seconds is not None or by_method
 
     def open(self, signature: str) -> None:
         """Makes the same collective calls that a replacement makes in `main` and here."""

@@ -25,6 +25,19 @@ class Objective(enum.Enum):
 
 def objective_of(loss_node: Any, trace: Trace) -> Objective:
     """`loss_node` is the loss's `grad_fn`. A sum of different losses is `OTHER`."""
+    terms, is_weighted = _terms(loss_node, trace)
+    if terms and terms <= _CROSS_ENTROPIES:
+        return Objective.WEIGHTED_CROSS_ENTROPY if is_weighted else Objective.CROSS_ENTROPY
+    return Objective.SQUARED_ERROR if terms == {"MseLoss"} else Objective.OTHER
+
+
+def is_smoothed(loss_node: Any, trace: Trace) -> bool:
+    """Label smoothing adds the mean of all log-probabilities to the labels' own term."""
+    return {"NllLoss", "LogSoftmax"} <= _terms(loss_node, trace)[0]
+
+
+def _terms(loss_node: Any, trace: Trace) -> tuple[set[str], bool]:
+    """The operators that the loss is a sum of, and whether samples have factors of their own."""
     terms: set[str] = set()
     is_weighted, pending, seen = False, [(loss_node, False)], set()
     while pending:
@@ -46,6 +59,4 @@ def objective_of(loss_node: Any, trace: Trace) -> Objective:
             pending += [(source, below) for source, _ in node.next_functions]
         else:
             terms.add(name)
-    if terms and terms <= _CROSS_ENTROPIES:
-        return Objective.WEIGHTED_CROSS_ENTROPY if is_weighted else Objective.CROSS_ENTROPY
-    return Objective.SQUARED_ERROR if terms == {"MseLoss"} else Objective.OTHER
+    return terms, is_weighted

@@ -42,6 +42,7 @@ from sooner.methods.fewer_steps.progressive_freezing import (
 )
 from sooner.methods.fewer_steps.norm_tuning import NormTuning as NormTuning
 from sooner.methods.fewer_steps.short_momentum import ShortMomentum as ShortMomentum
+from sooner.methods.fewer_steps.solved_head import SolvedHead as SolvedHead
 from sooner.methods.fewer_steps.schedule import Schedule as Schedule
 from sooner.methods.fewer_steps.averaging import Averaging as Averaging
 

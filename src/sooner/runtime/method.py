@@ -166,6 +166,11 @@ class Method:
         return (listens or changes_maths) and self.applied is not False
 
     @property
+    def update_has_collectives(self) -> bool:
+        """Whether it talks to other ranks in the coming update, which a lost one may cut short."""
+        return False
+
+    @property
     def idle_updates(self) -> float:
         """For how many updates it can do with `before_update` and `after_update` alone."""
         return math.inf if self.applied is False else 0

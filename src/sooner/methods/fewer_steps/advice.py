@@ -9,12 +9,18 @@ from sooner.runtime.method import Method
 # above those that were measured, and Muon's lead fades between these two lengths.
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
+# A longer plain run has had the time to fit its head.
+_WITH_SOLVED_HEAD, _SHORT_FINE_TUNING = 0.8, 400
 
 
 def share_of_usual_steps(applied: Collection[str], updates: float | None) -> float:
     """An estimate of how long a run with these methods must be to match a plain one."""
+    if "solved_head" in applied:
+        return _WITH_SOLVED_HEAD if (updates or math.inf) <= _SHORT_FINE_TUNING else 1.0
     if "muon" not in applied:
         return _OTHERWISE if "norm_tuning" in applied else 1.0
+    if "schedule" in applied:  # the loop has none, so Muon may take smaller steps
+        return _OTHERWISE
     is_cheaper = "resizing" in applied or "progressive_freezing" in applied
     share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
     length = min(max(updates or _LONG_RUN, _SHORT_RUN), _LONG_RUN)

@@ -64,6 +64,10 @@ class RuleBased(Method):
         return self.is_automatic and self.watches_forward and self._verdict is None
 
     @property
+    def update_has_collectives(self) -> bool:
+        return self.is_undecided
+
+    @property
     def architecture(self) -> Architecture | None:
         """What the automatic choice took the model for."""
         return self._survey.architecture if self._survey.has_seen_model else None

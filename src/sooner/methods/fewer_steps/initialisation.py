@@ -67,6 +67,11 @@ class Initialisation(RuleBased):
         trained = self.context.trained_parameters()
         scales = [p for p in self._scales if p in trained and bool((p == 1).all())]
         tables = [p for p in self._embeddings if p in trained and _has_unit_variance(p)]
+        # Small scales harm a run that stops at a high learning rate.
+        if scales and self.is_automatic and not self._own_schedule.is_planned:
+            if not tables:
+                return "it shrinks residual branches only in a loop with a scheduler"
+            scales = []
         if not scales and not tables:
             return "no residual branch ends in a norm at scale 1, and no embedding has variance 1"
         for parameters, factor in ((scales, _BRANCH_SCALE), (tables, _EMBEDDING_SCALE)):

@@ -35,6 +35,8 @@ from sooner.shards import local_parts, whole
 
 # The peak rates for a run of `_USUAL_UPDATES`. Longer runs do best with smaller steps.
 _RATE, _NORMALIZED_RATE = 0.03, 0.066
+# For the automatic choice: larger turns harm a classifier that stops before any decay.
+_LARGEST_LASTING_TURN = 0.016
 _USUAL_UPDATES, _LENGTH_EXPONENT = 400, -0.4
 # The automatic choice expects at most this multiple of the updates so far, or else this many:
 # in a loop with a schedule of its own, and in any other.
@@ -132,7 +134,7 @@ class Muon(InsideOptimizer):
         for stack, direction in zip(stacks, directions, strict=True):
             rows, columns = matrix_shape(stack.parameters[0], stack.weight)
             if stack.weight.is_normalized and not self._is_pretrained:
-                angle = share * self._peak_rate(_NORMALIZED_RATE)
+                angle = share * self._peak_turn()
                 steps += stack.own_parts(turning_steps(stack.parameters, direction, angle))
                 continue
             if self.rate is None and self._is_pretrained and isinstance(self._optimizer, Adam):
@@ -168,6 +170,13 @@ class Muon(InsideOptimizer):
         results = orthogonalized(stacked, [stack.weight for stack in stacks])
         pairs = zip(results, stacks, strict=True)
         return [result.to(stack.parameters[0].dtype).contiguous() for result, stack in pairs]
+
+    def _peak_turn(self) -> float:
+        turn = self._peak_rate(_NORMALIZED_RATE)
+        is_classifier = self.architecture is not None and not self.architecture.is_dense
+        if is_classifier and self.rate is None and not self._own_schedule.is_planned:
+            return min(turn, _LARGEST_LASTING_TURN)
+        return turn
 
     def _peak_rate(self, usual: float) -> float:
         if self.rate is not None:
