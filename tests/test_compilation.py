@@ -152,6 +152,17 @@ def test_a_hook_that_comes_later_is_called():
     assert seen == [1]
 
 
+def test_a_layer_that_is_unfrozen_later_gets_its_gradient():
+    model = bn_mlp()
+    first, optimizer = next(model.parameters()), sgd(model)
+    sooner.boost(model, optimizer, "O0", methods=[m.Compile(True)])
+    for is_trained in (False, False, False, True):
+        first.requires_grad_(is_trained)
+        model(torch.randn(4, first.shape[1])).square().sum().backward()
+        optimizer.step()
+    assert first.grad is not None
+
+
 def test_blocks_that_share_a_cache_train_as_plain_ones_do(compiler):
     model = tied_gpt2(2, **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0))
     tokens = torch.randint(256, (2, 2, 6))

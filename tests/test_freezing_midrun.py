@@ -10,7 +10,7 @@ from torch import nn
 import sooner
 from sooner.methods.fewer_steps import progressive_freezing
 
-STEPS = 20
+STEPS = 50
 
 
 def convnet():

@@ -186,6 +186,10 @@ def _train_all(folder, rank):
             sizes, RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", TORCHELASTIC_RUN_ID="test"
         )
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", OMP_NUM_THREADS="1")
+        # On several CPU workers, transformers 5.17 loads onto "cpu:0", which torch does not know.
+        torch.serialization.register_package(
+            99, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+        )
     results = {}
     for recipe in RECIPES:
         for name, train in {"bare": bare, **FRAMEWORKS}.items():

@@ -63,6 +63,7 @@ def test_orthogonalize_takes_zero_and_rank_one(dtype):
     assert torch.linalg.matrix_norm(orthogonalize(torch.ones(8, 64, dtype=dtype)).float(), 2) > 0.6
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
 def test_steps_match_torchs_muon_and_other_weights_keep_their_optimizer():
     model, reference = mlp(), mlp()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -220,7 +221,7 @@ def test_under_torchrun_one_rank_speaks():
         model = nn.parallel.DistributedDataParallel(named("Model"))
         torch.manual_seed(dist.get_rank())
         train(model, sgd(model), 12)
-        sys.stdout.write(f"{model.module[0].weight.sum().item()}\\n")
+        sys.stdout.write(f"sum={model.module[0].weight.sum().item()}\\n")
         dist.destroy_process_group()
     """)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -228,7 +229,7 @@ def test_under_torchrun_one_rank_speaks():
     ours = call(
         *launch, "-m", "sooner", "run", "train.py", env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     )
-    first, second = ours.stdout.split()
+    first, second = re.findall(r"sum=(\S+)", ours.stdout)
     assert (ours.returncode, first, ours.stderr.count("sooner boosted Model:")) == (0, second, 1)
 
 

@@ -42,7 +42,7 @@ def train(model, optimizer, steps=4):
 
 
 def make(kind, model):
-    if kind is torch.optim.Muon:
+    if kind.__name__ == "Muon":
         return kind([p for p in model.parameters() if p.dim() == 2])
     return kind(model.parameters(), **({"max_iter": 2} if kind is torch.optim.LBFGS else {}))
 
@@ -67,7 +67,7 @@ def test_any_optimizer_trains_at_safe_with_o1(kind):
     optimizer = make(kind, model)
     run = sooner.boost(model, optimizer, config=manual(less_bn={}, grad_freeze={}))
     before = model.fc.weight.clone()
-    if kind is torch.optim.Muon:  # it takes matrices only, so it cannot train a multiplier
+    if kind.__name__ == "Muon":  # it takes matrices only, so it cannot train a multiplier
         assert "fn_head" not in run.applied
     train(model, optimizer)
     assert run.updates == 4

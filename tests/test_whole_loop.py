@@ -16,7 +16,13 @@ from support import assert_same
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a keeper needs fork")
 
+from sooner._versions import torch_is_at_least
+
 SAMPLES = Path(__file__).parent / "samples"
+
+averages_shards = pytest.mark.skipif(
+    not torch_is_at_least("2.9"), reason="on gloo, 2.8's FSDP2 sums gradients and does not average"
+)
 
 
 def assert_close(outcome, expected):
@@ -62,6 +68,7 @@ def test_a_job_resumes_on_other_sizes_however_it_was_left(tmp_path):
     whole_loop.assert_each_sample_once_an_epoch(tmp_path / "a", 8)
 
 
+@averages_shards
 def test_shards_are_cut_anew(tmp_path):
     faults = [fault(1, 1, "forward", "nan"), fault(0, 2, "forward", "sigterm")]
     whole_loop.run(tmp_path / "a", 3, faults=faults, mesh_replicas=1)
@@ -86,7 +93,10 @@ def test_nodes_come_and_go(tmp_path):
     whole_loop.assert_each_sample_once_an_epoch(tmp_path / "a", 12)
 
 
-@pytest.mark.parametrize(("sample", "size"), [("ranks", 2), ("ranks", 3), ("shards", 3)])
+@pytest.mark.parametrize(
+    ("sample", "size"),
+    [("ranks", 2), ("ranks", 3), pytest.param("shards", 3, marks=averages_shards)],
+)
 def test_a_folder_in_format_1_resumes(tmp_path, sample, size):
     shutil.copytree(SAMPLES / f"job-v1-two-{sample}", tmp_path / "a" / "checkpoints")
     plan = {"main": released_job.train, "steps": 10}

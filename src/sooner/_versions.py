@@ -38,6 +38,17 @@ def alike_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def guard_requires_grad() -> None:
+    """Up to 2.11, compiled code keeps each parameter's `requires_grad` of its first call.
+
+    The setting stays on for the process, since the loop's own `torch.compile` may come at any time.
+    """
+    if not torch_is_at_least("2.13"):
+        from torch._dynamo import config
+
+        config.skip_tensor_guards_with_matching_dict_tags = False
+
+
 def _without_dispatch(function: Any) -> Callable[..., Any]:
     # With a `__name__`, Dynamo would read the globals of the real module.
     names = {name: value for name, value in function.__globals__.items() if name != "__name__"}

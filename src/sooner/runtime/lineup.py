@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
 
+from sooner._versions import guard_requires_grad
 from sooner.errors import ConfigError
 from sooner.runtime.frozen import FrozenParameters
 from sooner.runtime.method import Method
@@ -33,6 +34,8 @@ class Lineup:
         self.listeners = [*self.methods, *filter(None, [self.supervisor])]
         self.frozen = FrozenParameters()
         self._freezers = [method for method in self.methods if method.freezes]
+        if self._freezers:
+            guard_requires_grad()
 
     @functools.cached_property
     def watchers(self) -> list[Method]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sooner._torch_private import noticing_new_hooks, without_donated_buffers
+from sooner._versions import guard_requires_grad
 from sooner.autotune.method import Autotuned, Conditions
 from sooner.graph.trace import Trace
 from sooner.runtime.dry_run import DryRun
@@ -81,6 +82,7 @@ class Compiling(Autotuned):
         # Not just around the forward pass: torch reads the setting again in the backward pass.
         undo.enter_context(without_donated_buffers())
         undo.enter_context(noticing_new_hooks())
+        guard_requires_grad()
 
     def may_compile(self, call: Call) -> bool:
         """Call it once for each pass. Compiled code has no second derivative."""
