@@ -1,6 +1,7 @@
 """What a run attaches to, and when: other entry points, more optimizers, a second call."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -10,6 +11,7 @@ from networks import small_resnet
 from scripted import wide_mlp
 from support import assert_same, sgd, weights_of
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import sooner
 from sooner.errors import ConfigError
@@ -176,6 +178,23 @@ def test_a_gan_trains_as_the_plain_one_does(form):
         return weights_of(pair)
 
     torch.testing.assert_close(fit(True), fit(False))
+
+
+def test_a_run_may_be_collected_in_the_middle_of_another_optimizers_step():
+    dropped = [model := wide_mlp(), sooner.boost(model, sgd(model))]
+    del model
+
+    def drop(*_):
+        dropped.clear()
+        gc.collect()
+
+    optimizer, seen = sgd(wide_mlp()), []
+    with (
+        register_optimizer_step_post_hook(drop),
+        register_optimizer_step_post_hook(lambda *_: seen.append(1)),
+    ):
+        optimizer.step()
+    assert seen == [1]
 
 
 def test_an_optimizer_that_is_built_after_the_call_takes_the_run_over():

@@ -14,9 +14,9 @@ import whole_loop
 from chaos import fault
 from support import assert_same
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a keeper needs fork")
-
 from sooner._versions import torch_is_at_least
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a keeper needs fork")
 
 SAMPLES = Path(__file__).parent / "samples"
 

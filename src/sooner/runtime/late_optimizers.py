@@ -1,5 +1,6 @@
 """Notices an optimizer that the loop builds after the call, such as one for a second phase."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,23 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sooner.optim.optimizers import parameters_of
 from sooner.runtime.attachment import Attachment
 
+_watchers: "weakref.WeakSet[LateOptimizers]" = weakref.WeakSet()
+
+
+def _after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for watcher in list(_watchers):
+            watcher.consider(optimizer)
+
+
+@functools.cache
+def _watch_all_steps() -> None:
+    """The hook stays, since torch raises if one goes away in the middle of a step."""
+    register_optimizer_step_post_hook(_after_any_step)
+
 
 class LateOptimizers:
-    """Torch's global hook holds it weakly, so that a dropped run is freed."""
+    """It is held weakly, so that a dropped run is freed."""
 
     def __init__(
         self,
@@ -23,15 +38,11 @@ class LateOptimizers:
     ) -> None:
         self._attachment, self._adopt, self._is_busy = attachment, adopt, is_busy
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet(attachment.optimizers)
-        this = weakref.ref(self)
+        _watch_all_steps()
+        _watchers.add(self)
 
-        def after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            if not torch.compiler.is_compiling() and (watcher := this()) is not None:
-                watcher.consider(optimizer)
-
-        self.remove = weakref.finalize(
-            self, register_optimizer_step_post_hook(after_any_step).remove
-        )
+    def remove(self) -> None:
+        _watchers.discard(self)
 
     def consider(self, optimizer: Optimizer) -> None:
         if optimizer in self._seen:

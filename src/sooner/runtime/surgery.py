@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from sooner._versions import give_state
 from sooner.optim.optimizers import Group
 
 
@@ -41,6 +42,10 @@ def replace_modules(
             _refill(group["param_names"], [name for _, name in members], rollback)
     for parameter in removed & optimizer.state.keys():
         rollback.callback(optimizer.state.__setitem__, parameter, optimizer.state.pop(parameter))
+    added = [parameter for parameter in after if parameter not in before]
+    give_state(optimizer, added)
+    for parameter in added:
+        rollback.callback(optimizer.state.pop, parameter, None)
 
 
 def _refill(live: list[Any], items: list[Any], rollback: ExitStack) -> None:
