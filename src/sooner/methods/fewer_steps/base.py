@@ -28,7 +28,7 @@ class RuleBased(Method):
     """With `use="auto"` it acts only where it is known to pay. With True, wherever it can."""
 
     levels: ClassVar[tuple[str, ...]] = ("fast",)
-    gives_way_to = ("dim_reduce",)
+    gives_way_to: ClassVar[tuple[str, ...]] = ("dim_reduce",)
     watches_forward = True
 
     @classmethod
