@@ -30,19 +30,18 @@ def replace_modules(
     if optimizer is None:
         return
     after = {parameter: name for name, parameter in model.named_parameters()}
-    removed = before - after.keys()
+    removed, added = before - after.keys(), [p for p in after if p not in before]
     host = max(optimizer.param_groups, key=lambda group: _options_set(optimizer, group))
     for group in optimizer.param_groups:
         names = group.get("param_names", [None] * len(group["params"]))
         members = [(p, n) for p, n in zip(group["params"], names, strict=True) if p not in removed]
         if group is host:
-            members += [(p, name) for p, name in after.items() if p not in before]
+            members += [(p, after[p]) for p in added]
         _refill(group["params"], [parameter for parameter, _ in members], rollback)
         if "param_names" in group:
             _refill(group["param_names"], [name for _, name in members], rollback)
     for parameter in removed & optimizer.state.keys():
         rollback.callback(optimizer.state.__setitem__, parameter, optimizer.state.pop(parameter))
-    added = [parameter for parameter in after if parameter not in before]
     give_state(optimizer, added)
     for parameter in added:
         rollback.callback(optimizer.state.pop, parameter, None)

@@ -56,12 +56,12 @@ class SolvedHead(RuleBased):
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._installed.close()
+        if self.is_automatic and not self.context.is_pretrained:
+            return "the weights are fresh"
         weights, trained = weights_in(trace), self.context.trained_parameters()
         last = {p for p, role in weights.items() if role.is_head and not role.is_embedding}
         layers = (module for module in self.context.model.modules() if type(module) is nn.Linear)
         heads = [layer for layer in layers if layer.weight in last and layer.weight in trained]
-        if self.is_automatic and not self.context.is_pretrained:
-            return "the weights are fresh"
         if len(heads) != 1 or heads[0].bias not in trained or heads[0].out_features < 2:
             return "the model does not end in one trained nn.Linear with a bias and several outputs"
         self._head, self._trace = heads[0], trace
