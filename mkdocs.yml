@@ -23,6 +23,9 @@ nav:
       - methods/float16.md
       - methods/channels-last.md
       - methods/dead-rows.md
+      - methods/kept-activations.md
+      - methods/frozen-weights.md
+      - methods/frozen-prefix.md
       - methods/attention.md
       - methods/dropout.md
       - methods/float32-convolutions.md

@@ -62,7 +62,7 @@ TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
 # These must stay out of the way. On CUDA, the suite asks for deterministic algorithms.
 IDLE = {
     "cudnn_autotune",
-    "loader",
+    *("loader", "frozen_weights", "frozen_prefix", "kept_activations"),
     *(("allocator",) if DEVICE == "cuda" else ("tf32", "cuda_graphs")),
 }
 

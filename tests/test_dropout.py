@@ -1,5 +1,6 @@
 """Cheap dropout masks have the distribution of torch's, and follow its generator."""
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same, sgd
@@ -7,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sooner
-from sooner.functional.dropout import keep_mask
+from sooner.functional.dropout import keep_mask, keep_rows
 from sooner.methods import Dropout
 
 
@@ -54,3 +55,12 @@ def test_checkpointing_repeats_the_masks(reentrant):
     output.sum().backward()
     assert run.applied == ["dropout"]
     assert_same(model[0].bias.grad, 2.0 * (output != 0).sum(0))
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5])
+def test_some_rows_of_a_mask_are_those_of_the_whole(p):
+    whole = keep_rows(np.arange(4000), 251, p, seed=3)
+    assert 1 - whole.double().mean() == pytest.approx(p, abs=4 * (p / whole.numel()) ** 0.5)
+    some = np.flatnonzero(np.random.default_rng(0).random(4000) < 0.4)
+    assert torch.equal(keep_rows(some, 251, p, seed=3), whole[some])
+    assert not torch.equal(keep_rows(some, 251, p, seed=4), whole[some])

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.elastic.agent.server.api import _TERMINAL_STATE_SYNC_ID
 from torch.distributed.elastic.utils.store import barrier
+from torch.utils.checkpoint import checkpoint
 
 from sooner import _torch_private as private
 
@@ -205,3 +207,33 @@ def test_has_cuda_graph_trees(monkeypatch):
 def test_mps_generator(monkeypatch):
     monkeypatch.setattr(torch.mps, "_default_mps_generator", generator := torch.Generator())
     assert private.mps_generator() is generator
+
+
+def test_shares_memory():
+    tensor = torch.ones(3)
+    assert not private.shares_memory(tensor)
+    alias = tensor.data
+    assert private.shares_memory(tensor)
+    del alias
+    assert not private.shares_memory(tensor)
+
+
+def test_hooks_are_seen():
+    layer, tensor = nn.Identity(), torch.ones(1, requires_grad=True)
+    assert (private.count_forward_hooks(layer), private.has_gradient_hook(tensor)) == (0, False)
+    layer.register_forward_hook(print)
+    tensor.register_hook(print)
+    assert (private.count_forward_hooks(layer), private.has_gradient_hook(tensor)) == (1, True)
+
+
+def test_checkpoints_are_skipped_in_one_thread_and_block():
+    def runs():
+        calls, tensor = [], torch.ones(1, requires_grad=True)
+        checkpoint(lambda x: calls.append(1) or x.sin(), tensor, use_reentrant=False).backward()
+        return len(calls)
+
+    with private.deciding_checkpoints(lambda: False), ThreadPoolExecutor(1) as other:
+        assert (runs(), other.submit(runs).result()) == (1, 2)
+    with private.deciding_checkpoints(lambda: True):
+        assert runs() == 2
+    assert runs() == 2

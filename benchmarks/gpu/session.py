@@ -14,6 +14,7 @@ from benchmarks.gpu.measurements import ARMS, Setting, step_time, whole_run
 from benchmarks.harness import Results
 
 _TESTS = ("tests/test_device.py", "tests/test_contract.py", "tests/test_safe.py::test_safe_on_cuda")
+_TESTS += ("tests/test_frozen_weights.py", "tests/test_backward_work.py", "tests/test_varlen.py")
 # Of the whole time: what the tests get at first, and when the timing of steps must be over.
 _TESTS_SHARE, _STEPS_END = 0.25, 0.8
 # Of the time for steps, what is kept for the timed rounds.

@@ -9,14 +9,14 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -485,3 +485,39 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """The places and names of the arguments that an ATen operator changes."""
     arguments = enumerate(operator._schema.arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether another tensor views the same storage."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) > 2  # it and the Python object
+
+
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks)
+
+
+def has_gradient_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def deciding_checkpoints(is_kept: Callable[[], bool]) -> Iterator[None]:
+    """In this thread, `checkpoint` merely calls its function unless `is_kept()`.
+
+    It is not asked about reentrant checkpoints, nor about those with a `context_fn`.
+    """
+    original, threads = checkpoint._checkpoint_without_reentrant_generator, {threading.get_ident()}
+
+    def generator(function: Any, preserve: bool, context_fn: Any, /, *args: Any, **kw: Any) -> Any:
+        is_ours = threading.get_ident() in threads and context_fn is checkpoint.noop_context_fn
+        if is_ours and not is_kept():
+            return (nothing for nothing in [None])
+        return original(function, preserve, context_fn, *args, **kw)
+
+    vars(checkpoint)["_checkpoint_without_reentrant_generator"] = generator
+    try:
+        yield
+    finally:
+        threads.clear()  # another thread may put this wrapper back
+        checkpoint._checkpoint_without_reentrant_generator = original

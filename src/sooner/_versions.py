@@ -61,6 +61,15 @@ def _without_dispatch(function: Any) -> Callable[..., Any]:
 open_multi_head_attention = _without_dispatch(F.multi_head_attention_forward)
 
 
+def varlen_attention() -> Callable[..., Any] | None:
+    """Flash attention on packed sequences. It has had its present arguments since 2.11."""
+    if not torch_is_at_least("2.11"):
+        return None
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn
+
+
 def cpu_has_bfloat16() -> bool:
     """On Arm, an old torch cannot tell. Ask oneDNN too, which can."""
     if hasattr(torch.cpu, "get_capabilities"):

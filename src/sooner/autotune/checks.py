@@ -139,7 +139,8 @@ class Check:
         if self._output_gradients and candidate.gradients.keys() != plain.gradients.keys():
             return "it changes which parameters get a gradient"
         extra = (candidate.saved_bytes - plain.saved_bytes) / self._dry_run.share
-        if extra <= _LITTLE_MEMORY or self._output_gradients:
+        is_meant = any(method.is_on and method.spends_memory for method in self._methods)
+        if extra <= _LITTLE_MEMORY or self._output_gradients or is_meant:
             return None
         trained = sum(p.nbytes for p in self._dry_run.model.parameters() if p.requires_grad)
         # Besides the activations, the gradients and an optimizer's state may be yet to come.

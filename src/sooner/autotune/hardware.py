@@ -1,6 +1,9 @@
 """What a device can do, and where its kernels fail."""
 
+import os
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +16,9 @@ from sooner.graph.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 
 # The widest block of channels in oneDNN's float32 kernels.
 _ONEDNN_BLOCK = 16
+# For versions 2 and 1 of Linux's control groups: the limit, and the statistic that counts for it.
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_LIMITS = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -35,9 +41,18 @@ def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         import psutil  # here, since every script pays for what the core imports
 
-        return int(psutil.virtual_memory().available)
+        return min([int(psutil.virtual_memory().available), *_room_in_container()])
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _room_in_container() -> Iterator[int]:
+    """psutil reports the host's memory."""
+    for name, used in _MEMORY_LIMITS.items():
+        path = _CGROUP / name
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            words = path.with_name("memory.stat").read_text().split()
+            yield int(limit) - int(dict(zip(words[::2], words[1::2], strict=True)).get(used, 0))
 
 
 def unsafe_in_channels_last(

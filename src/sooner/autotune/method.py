@@ -48,6 +48,8 @@ class Autotuned(Method):
     changes_rounding: ClassVar[bool] = True
     # If so, the guard keeps holding it against float32.
     lowers_precision: ClassVar[bool] = False
+    # If so, it trades memory for time, and sees to it itself that there is enough.
+    spends_memory: ClassVar[bool] = False
     # Whether its check must keep dropout on, and run the backward pass, as compilation's must.
     is_checked_as_trained: ClassVar[bool] = False
     # The first updates with a new choice build its kernels. They are not timed, and may fail.

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from sooner._torch_private import in_autocast_block
+from sooner._torch_private import deciding_checkpoints, in_autocast_block
 from sooner._versions import open_multi_head_attention
 from sooner.graph.pytree import tensors_in
 from sooner.graph.randomness import default_generators
@@ -60,6 +60,8 @@ class Trace:
     is_autocast: bool | None = None
     # Whether the backward pass runs Python code of the model's own, which a change could break.
     has_custom_backward: bool = False
+    # Of plain activation checkpoints: not reentrant, and without a `context_fn`.
+    checkpoints: int = 0
 
     def __or__(self, other: "Trace") -> "Trace":
         """Both passes, one after the other."""
@@ -71,6 +73,7 @@ class Trace:
             self.reentrant | other.reentrant,
             self.is_autocast or other.is_autocast,
             self.has_custom_backward or other.has_custom_backward,
+            self.checkpoints + other.checkpoints,
         )
 
     @property
@@ -148,9 +151,14 @@ class _Recorder(TorchFunctionMode):
             with (
                 torch.compiler.set_stance("force_eager"),
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+                deciding_checkpoints(self._count_checkpoint),
                 self,
             ):
                 yield
+
+    def _count_checkpoint(self) -> bool:
+        self.trace.checkpoints += 1
+        return True
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         self._running.append(module)

@@ -9,6 +9,8 @@ from sooner.runtime.method import Method as Method
 from sooner.methods.same_maths.bfloat16 import Bfloat16 as Bfloat16
 from sooner.methods.same_maths.float16 import Float16 as Float16
 from sooner.methods.same_maths.dead_rows import DeadRows as DeadRows
+from sooner.methods.same_maths.kept_activations import KeptActivations as KeptActivations
+from sooner.methods.same_maths.frozen_prefix import FrozenPrefix as FrozenPrefix
 from sooner.methods.same_maths.attention import Attention as Attention
 from sooner.methods.same_maths.channels_last import ChannelsLast as ChannelsLast
 from sooner.methods.same_maths.float32_convolutions import (
@@ -22,6 +24,7 @@ from sooner.methods.same_maths.loader import Loader as Loader
 from sooner.methods.same_maths.fused_optimizer import FusedOptimizer as FusedOptimizer
 from sooner.methods.same_maths.cuda_graphs import CudaGraphs as CudaGraphs
 from sooner.methods.same_maths.compilation import Compile as Compile
+from sooner.methods.same_maths.frozen_weights import FrozenWeights as FrozenWeights
 
 from sooner.methods.mindspore.less_bn import LessBN as LessBN
 from sooner.methods.mindspore.fn_head import FNHead as FNHead

@@ -36,6 +36,15 @@ def _zeros_like(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [zeros[parameter] for parameter in parameters]
 
 
+def modules_forcing_gradients(trace: Trace) -> list[nn.Module]:
+    """Hugging Face's checkpointing marks the embedding's output as requiring a gradient.
+
+    That drags the backward pass through every frozen block. Only reentrant checkpoints need it.
+    """
+    forcing = trace.callers(lambda op: op.name == "requires_grad_")
+    return [] if trace.reentrant else [m for m in forcing if not list(m.children())]
+
+
 def _cut_forced_gradient(module: nn.Module, args: Any, output: Any) -> Any:
     return output.detach() if isinstance(output, Tensor) and output.is_leaf else output
 
@@ -56,10 +65,7 @@ class FrozenParameters:
 
     def learn(self, trace: Trace) -> None:
         self._reentrant = trace.reentrant
-        # Hugging Face's checkpointing marks the embedding's output as requiring a gradient,
-        # which would drag the backward pass through every frozen block.
-        forcing = trace.callers(lambda op: op.name == "requires_grad_")
-        self._forcing = [] if trace.reentrant else [m for m in forcing if not list(m.children())]
+        self._forcing = modules_forcing_gradients(trace)
 
     def choose(self, parameters: Sequence[nn.Parameter], *, gives_zeros: bool) -> None:
         """With `gives_zeros`, a loop that reads every gradient finds one for these too."""

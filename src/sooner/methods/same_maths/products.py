@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from sooner._versions import open_multi_head_attention
 from sooner.graph.trace import Op, Trace
+from sooner.methods.same_maths.cast_weight import cast_of
 
 # Runs a function of float32 tensors in the lower precision, and returns float32.
 Lower = Callable[[Callable[..., Tensor], Sequence[Any], dict[str, Any]], Tensor]
@@ -131,7 +132,7 @@ def in_dtype(
     """A `Lower`, once `dtype` is bound."""
 
     def cast(value: Any) -> Any:
-        return value.to(dtype) if _is_dense_float32(value) else value
+        return cast_of(value, dtype).to(dtype) if _is_dense_float32(value) else value
 
     if function is F.scaled_dot_product_attention:
         mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")

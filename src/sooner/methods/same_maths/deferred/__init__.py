@@ -12,6 +12,7 @@ from sooner.methods.same_maths.deferred import (  # noqa: F401
     elementwise,
     functions,
     indexing,
+    linear,
     memory,
     products,
     reductions,

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sooner._torch_private import without_torch_function
-from sooner.functional.dropout import draw_seed, keep_mask
+from sooner.functional.dropout import draw_seed, keep_rows
+from sooner.methods.same_maths.deferred import varlen
 from sooner.methods.same_maths.deferred.boundary import unpacked
 from sooner.methods.same_maths.deferred.layout import Form, Geometry
 from sooner.methods.same_maths.deferred.mixing import mix, pack, pad
-from sooner.methods.same_maths.deferred.rows import Rows
+from sooner.methods.same_maths.deferred.rows import Rows, members
 from sooner.methods.same_maths.deferred.rowwise import is_ordinary
 from sooner.methods.same_maths.deferred.tensor import FUNCTIONS, Deferred, map_arguments
 from sooner.methods.same_maths.deferred.visibility import Group, Visibility
@@ -29,6 +30,7 @@ class _Attention:
     scale: float
     p: float
     seed: int
+    has_varlen: bool
 
     def keys(self, queries: Rows) -> Rows:
         return self.visibility.keys(queries)
@@ -36,14 +38,16 @@ class _Attention:
     def __call__(self, queries: Rows, bias: Tensor | None, *packed: Tensor) -> Tensor:
         mask = self.visibility.mask if bias is None else bias
         query, key, value = packed
+        if self.has_varlen and bias is None and (spans := self.visibility.spans(queries)):
+            return varlen.attend(query, key, value, spans, self.scale)
         if not _is_grouped(query.device):
             return self._padded(queries, mask, query, key, value)
         # On a CPU, these small products are quicker in float32 than in 16 bits.
         dtype = torch.promote_types(query.dtype, torch.float32)
-        heads, (batch, length, key_length) = query.shape[1], self.visibility.sizes
-        keep = None
+        heads, key_length, keep = query.shape[1], self.visibility.sizes[2], None
         if self.p:
-            keep = keep_mask((batch, length, heads, key_length), self.p, self.seed, query.device)
+            keep = keep_rows(members(queries), heads * key_length, self.p, self.seed)
+            keep = keep.view(-1, heads, key_length)
         plan = self.visibility.plan(queries, heads * query.shape[2])
         places = [[g.query_places for g in plan.groups], *[[g.key_places for g in plan.groups]] * 2]
         parts = [_by_group(t.to(dtype), own) for t, own in zip(packed, places, strict=True)]
@@ -61,22 +65,25 @@ class _Attention:
         options: dict[str, Any] = {"scale": self.scale, "enable_gqa": repeats > 1}
         if group.is_triangular and keep is None:
             return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)
-        bias = query.new_zeros(())
-        sees = group.sees
-        if mask is not None and mask.dtype == torch.bool:
-            sees = sees & _of_group(mask, group)
-        elif mask is not None:
-            bias = _of_group(mask, group).to(query.dtype)
-        bias = torch.where(sees, bias, -math.inf)
+        if mask is not self.visibility.mask:
+            bias, is_blind = _bias_of(group, mask, query.dtype)
+        else:  # most layers have the same mask
+            if query.dtype not in group.biases:
+                with torch.inference_mode(False):
+                    group.biases[query.dtype] = _bias_of(group, mask, query.dtype)
+            bias, is_blind = group.biases[query.dtype]
         if keep is None:
             return F.scaled_dot_product_attention(query, key, value, bias, **options)
         if repeats > 1:
             key, value = (tensor.repeat_interleave(repeats, 1) for tensor in (key, value))
+        keep = keep.index_select(0, group.query_places.flatten())
+        keep = _at_keys(keep.unflatten(0, group.query_places.shape), group)
+        scores = (query @ key.mT).mul_(self.scale)
+        if is_blind is None:
+            return (scores.add_(bias).softmax(-1) * keep @ value).div_(1 - self.p)
         # Like torch, it gives zeros to a query that sees no key.
-        is_blind = (bias == -math.inf).all(-1, keepdim=True)
-        weights = ((query * self.scale) @ key.mT + bias.masked_fill(is_blind, 0)).softmax(-1)
-        mixed = (weights * _of_group(keep.transpose(1, 2), group)) @ value
-        return mixed * (~is_blind).to(mixed.dtype).div_(1 - self.p)
+        weights = scores.add_(bias.masked_fill(is_blind, 0)).softmax(-1)
+        return (weights * (keep * ~is_blind) @ value).div_(1 - self.p)
 
     def _padded(self, queries: Rows, mask: Tensor | None, *packed: Tensor) -> Tensor:
         """Fused kernels draw dropout masks by position, so the rows must stay in their places."""
@@ -114,9 +121,27 @@ def _of_group(pairs: Tensor, group: Group) -> Tensor:
     rows: Tensor = (
         pairs.transpose(1, 2).flatten(0, 1).index_select(0, index).unflatten(0, positions.shape)
     )
-    if keys > 1:
-        rows = rows.gather(3, group.key_positions[:, None, None].expand(*rows.shape[:3], -1))
-    return rows.transpose(1, 2)
+    return _at_keys(rows, group) if keys > 1 else rows.transpose(1, 2)
+
+
+def _at_keys(rows: Tensor, group: Group) -> Tensor:
+    """From example, query, head and all keys to example, head, query and the group's keys."""
+    if group.keys_lead:
+        return rows[..., : group.key_positions.shape[1]].transpose(1, 2)
+    positions = group.key_positions[:, None, None].expand(*rows.shape[:3], -1)
+    return rows.gather(3, positions).transpose(1, 2)
+
+
+def _bias_of(group: Group, mask: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """What is added to the scores, and the queries that see no key, if there are any."""
+    bias, sees = group.sees.new_zeros((), dtype=dtype), group.sees
+    if mask is not None and mask.dtype == torch.bool:
+        sees = sees & _of_group(mask, group)
+    elif mask is not None:
+        bias = _of_group(mask, group).to(dtype)
+    bias = torch.where(sees, bias, -math.inf)
+    is_blind = (bias == -math.inf).all(-1, keepdim=True)
+    return bias, is_blind if is_blind.any() else None
 
 
 def _miniature(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -172,5 +197,8 @@ def _attention(
         sizes = (query.shape[0], query.shape[2], key.shape[2])
         visibility = Visibility.of(mask, is_causal, sizes, query, like.memory.ledger)
         scale = query.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
-        kernel = _Attention(visibility, scale, dropout_p, draw_seed() if dropout_p else 0)
+        has_varlen = not dropout_p and query.shape[3] == value.shape[3]
+        has_varlen = has_varlen and varlen.is_usable(query.device, sample.dtype, query.shape[3])
+        seed = draw_seed() if dropout_p else 0
+        kernel = _Attention(visibility, scale, dropout_p, seed, has_varlen)
         return mix(kernel, form, tensors, mask if mask is not None and mask.requires_grad else None)

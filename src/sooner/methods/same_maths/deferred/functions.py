@@ -9,11 +9,11 @@ from torch import Tensor
 
 from sooner._torch_private import without_subclass_torch_function, without_torch_function
 from sooner._versions import open_multi_head_attention
-from sooner.functional.dropout import draw_seed, keep_mask
+from sooner.functional.dropout import draw_seed, keep_mask, keep_rows
 from sooner.methods.same_maths.deferred.boundary import plain_copy, unpacked
 from sooner.methods.same_maths.deferred.layout import Form, Geometry, Layout
 from sooner.methods.same_maths.deferred.record import Node, Recipe
-from sooner.methods.same_maths.deferred.rows import RowMap, Rows, every, take
+from sooner.methods.same_maths.deferred.rows import RowMap, Rows, every, members, take
 from sooner.methods.same_maths.deferred.rowwise import Grid
 from sooner.methods.same_maths.deferred.tensor import (
     FUNCTIONS,
@@ -84,15 +84,20 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not (training and isinstance(p, float) and 0 < p < 1):
         return NotImplemented
     with without_torch_function():
-        if not input.is_floating_point() or (keep := _deferred_mask(input, p)) is None:
+        if not input.is_floating_point():
             return NotImplemented
-        return (input.mul_(keep) if inplace else input * keep).mul_(1 / (1 - p))
+        keep = _deferred_mask(input, p)
+        kept = input.mul_(keep) if inplace else input * keep
+        return kept if keep.is_floating_point() else kept.mul_(1 / (1 - p))
 
 
-def _deferred_mask(tensor: Tensor, p: float) -> Tensor | None:
-    """It follows from a seed, so a row gets the same mask whenever it is computed."""
+def _deferred_mask(tensor: Tensor, p: float) -> Tensor:
+    """It follows from a seed, so a row gets the same mask whenever it is computed.
+
+    As in torch, it holds the scaled floats on a CPU, and bytes on a GPU.
+    """
     assert isinstance(tensor, Deferred)
-    shape, seed, device = tuple(tensor.shape), draw_seed(), tensor.device
+    shape, seed, device, dtype = tuple(tensor.shape), draw_seed(), tensor.device, tensor.dtype
     geometry = Geometry.dense(shape)
     grid = Grid.find([tensor], Form(geometry, torch.uint8))
     if grid is None:
@@ -100,10 +105,13 @@ def _deferred_mask(tensor: Tensor, p: float) -> Tensor | None:
     layout, count = Layout(geometry, grid.dims), grid.count
 
     def draw(rows: Rows) -> list[Tensor]:
+        if device.type == "cpu":
+            return [keep_rows(members(rows), layout.width, p, seed).to(dtype).div_(1 - p)]
         whole = keep_mask((count, layout.width), p, seed, device)
         return [take(whole, every(count), RowMap.identity(count), rows)]
 
-    return grid.tensor(Node(count, Recipe((), draw)), 0, layout, torch.uint8)
+    kind = dtype if device.type == "cpu" else torch.uint8
+    return grid.tensor(Node(count, Recipe((), draw)), 0, layout, kind)
 
 
 @FUNCTIONS.of(Tensor.tolist, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__)

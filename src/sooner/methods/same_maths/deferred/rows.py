@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ def members(rows: Rows) -> Indices:
     return np.flatnonzero(to_mask(rows, rows.bit_length()))
 
 
-def as_index(indices: Indices, device: torch.device) -> Tensor:
+def as_index(indices: NDArray[Any], device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # it may be cached, and serve a pass with gradients
         return torch.as_tensor(indices, device=device)
 

@@ -98,7 +98,8 @@ class LoopsLoss:
                 node.register_prehook(self._note_gradients)
 
     def _note_gradients(self, gradients: Sequence[Tensor | None]) -> None:
-        self.moves_weights |= not self._sample_weights().allclose(self._weights, 0, 0, True)
+        now, before = self._sample_weights(), self._weights
+        self.moves_weights |= now.shape != before.shape or not now.allclose(before, 0, 0, True)
         for gradient in gradients:
             if gradient is not None and gradient.layout == torch.strided and gradient.ndim > 1:
                 unread = 1 - float(gradient.any(-1).float().mean())

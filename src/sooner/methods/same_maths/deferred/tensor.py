@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import never_compiled, without_torch_function, wrapper_tensor
+from sooner.methods.same_maths.cast_weight import CastWeight
 from sooner.methods.same_maths.deferred.layout import Form, Geometry, Layout, Placement, place
 from sooner.methods.same_maths.deferred.ledger import Ledger
 from sooner.methods.same_maths.deferred.record import Node, evaluate
@@ -104,6 +105,8 @@ class Deferred(Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if CastWeight in types:  # which calls again with a plain weight
+            return NotImplemented
         return FUNCTIONS.apply(func, args, kwargs or {})
 
     @classmethod

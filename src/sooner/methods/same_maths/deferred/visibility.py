@@ -37,12 +37,27 @@ class Group(NamedTuple):
     sees: Tensor
     # Whether that is all that `is_causal` would hide.
     is_triangular: bool
+    # Whether each example's keys are its first positions.
+    keys_lead: bool
+    # For the kernel to keep what it makes of the mask.
+    biases: dict[torch.dtype, tuple[Tensor, Tensor | None]]
 
 
 class Plan(NamedTuple):
     groups: list[Group]
     # Each packed query's place among the slots of all groups.
     slots: Tensor
+
+
+class Spans(NamedTuple):
+    """Where each example's packed rows begin, and where the last one's end."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+    # If so, an example's last query sees all its keys, and each earlier query one fewer.
+    is_causal: bool
 
 
 class Visibility:
@@ -56,6 +71,7 @@ class Visibility:
         self._origin = None if mask is None else (weakref.ref(mask), version_of(mask))
         self._keys: dict[Rows, Rows] = {}
         self._plans: dict[tuple[Rows, int], Plan] = {}
+        self._spans: dict[Rows, Spans | None] = {}
 
     @classmethod
     def of(
@@ -101,6 +117,33 @@ class Visibility:
             self._keys[queries] = from_mask(seen)
         return self._keys[queries]
 
+    def spans(self, queries: Rows) -> Spans | None:
+        """None unless the mask does nothing more than `Spans` can say."""
+        if queries not in self._spans:
+            self._spans[queries] = self._find_spans(queries)
+        return self._spans[queries]
+
+    def _find_spans(self, queries: Rows) -> Spans | None:
+        (batch, length, key_length), mask, visible = self.sizes, self.mask, self._visible()
+        if mask is not None and mask.shape[1] > 1:
+            return None
+        if mask is not None and mask.is_floating_point():
+            visible = visible.to(torch.uint8) * (1 + (mask[:, 0] != 0))  # a bias matches nothing
+        asking = to_mask(queries, batch * length).reshape(batch, length)
+        seen = to_mask(self.keys(queries), batch * key_length).reshape(batch, key_length)
+        counts = [rows.sum(1)[asking.any(1)] for rows in (asking, seen)]
+        last_seen = asking.cumsum(1) + (seen.sum(1) - asking.sum(1))[:, None]
+        arrays = (asking[:, :, None], seen[:, None], last_seen[:, :, None], seen.cumsum(1)[:, None])
+        is_query, is_key, last, rank = (as_index(array, self._device) for array in arrays)
+        for is_causal in (False, True):
+            expected = is_key & (rank <= last) if is_causal else is_key
+            if ((visible == expected) | ~is_query).all() and (last_seen[asking] > 0).all():
+                starts = (np.append(0, own.cumsum()) for own in counts)
+                query_starts, key_starts = (as_index(own, self._device).int() for own in starts)
+                most_queries, most_keys = (int(own.max()) for own in counts)
+                return Spans(query_starts, key_starts, most_queries, most_keys, is_causal)
+        return None
+
     def plan(self, queries: Rows, width: int) -> Plan:
         """A pair of a query and a key costs `width` multiplications."""
         if (queries, width) not in self._plans:
@@ -118,18 +161,18 @@ class Visibility:
             )
             slots[q_places[is_query]] = first + np.flatnonzero(is_query)
             first += is_query.size
-            in_front = all(
-                (p == np.arange(p.shape[1]))[is_real].all()
+            queries_lead, keys_lead = (
+                bool((p == np.arange(p.shape[1]))[is_real].all())
                 for p, is_real in ((q_positions, is_query), (k_positions, is_key))
             )
-            is_triangular = self.is_causal and self.mask is None and in_front
+            is_triangular = self.is_causal and self.mask is None and queries_lead and keys_lead
             is_triangular &= length <= key_length
             sees = is_key[:, None, None, :]
             if self.is_causal:
                 sees = sees & (k_positions[:, None, None, :] <= q_positions[:, None, :, None])
             arrays = (examples, q_positions, q_places, k_positions, k_places, sees)
             tensors = [as_index(array, self._device) for array in arrays]
-            groups.append(Group._make((*tensors, bool(is_triangular))))
+            groups.append(Group._make((*tensors, is_triangular, keys_lead, {})))
         return Plan(groups, as_index(slots, self._device))
 
 
