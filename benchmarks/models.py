@@ -84,6 +84,28 @@ class TransformerBlock(nn.Module):
         return x + self.mlp(self.norm2(x))
 
 
+class Adapted(nn.Module):
+    """A linear layer with a low-rank adapter (Hu et al., arXiv 2106.09685)."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base, self.down = base, nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def with_adapters(model: nn.Module, rank: int) -> nn.Module:
+    """In place, on the linear layers of its transformer blocks."""
+    for block in [module for module in model.modules() if isinstance(module, TransformerBlock)]:
+        for name, layer in list(block.named_modules()):
+            if isinstance(layer, nn.Linear):
+                block.set_submodule(name, Adapted(layer, rank))
+    return model
+
+
 class ViT(nn.Module):
     """For 32 px images, in patches of 4."""
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import socket
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,3 +58,14 @@ class Conductor(contextlib.ExitStack):
     def _await_end_of_turn(self, connection: socket.socket) -> None:
         if not connection.recv(1):
             self._seated.pop(connection).result()  # raises, if it has failed
+
+
+def in_turns(turns: int, jobs: Mapping[str, Callable[[Seat], Any]]) -> dict[str, Any]:
+    """Each job is called in a thread, and takes its seat in a process of its own."""
+    with ThreadPoolExecutor(len(jobs)) as threads, Conductor(turns) as conductor:
+        runs = {}
+        for label, job in jobs.items():
+            runs[label] = threads.submit(job, conductor.seat)
+            conductor.admit(runs[label])
+        conductor.conduct()
+    return {label: run.result() for label, run in runs.items()}

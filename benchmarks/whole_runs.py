@@ -4,8 +4,8 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from benchmarks.arms import Arm
 from benchmarks.harness import Options, peak_mebibytes
 from benchmarks.rivals import RIVALS
 from benchmarks.tasks import TASKS
-from benchmarks.turns import Conductor, Seat
+from benchmarks.turns import Seat, in_turns
 from sooner.comparing.measuring import Booster, measure
 from sooner.comparing.processes import Processes
 from sooner.comparing.recipes import PLAIN, PLAIN_RECIPE, Recipe
@@ -81,14 +81,11 @@ def train(
 ) -> dict[str, dict[str, Any]]:
     """Whole runs of the given lengths. They take turns, so that drift hits all alike."""
     turns = math.ceil(max(steps for _, steps in arms.values()) / _STEPS_PER_TURN)
-    with ThreadPoolExecutor(len(arms)) as threads, Conductor(turns) as conductor:
-        runs = {}
-        for label, (arm, steps) in arms.items():
-            training = _Training(name, arm, options, rate, split, conductor.seat)
-            runs[label] = threads.submit(_run, training, steps, seed)
-            conductor.admit(runs[label])
-        conductor.conduct()
-    return {label: run.result() for label, run in runs.items()}
+
+    def job(arm: Arm, steps: int, seat: Seat) -> dict[str, Any]:
+        return _run(_Training(name, arm, options, rate, split, seat), steps, seed)
+
+    return in_turns(turns, {label: partial(job, *own) for label, own in arms.items()})
 
 
 @dataclass(frozen=True)

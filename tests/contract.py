@@ -6,6 +6,7 @@ from networks import Hybrid
 from support import AUTOTUNED, DEVICE, accumulating, manual, pinned
 
 import sooner
+from benchmarks.models import with_adapters
 from sooner import methods as m
 
 _FREEZE = {"param_groups": 4, "freeze_p": 0.3}
@@ -45,6 +46,7 @@ RECIPES = {
     "muon, in AdamW": (lambda: [m.Muon()], "adamw"),
     "resizing": (lambda: [m.Resizing(until=0.25)], "sgd"),
     "progressive_freezing": (lambda: [m.ProgressiveFreezing(start=0.1)], "adamw"),
+    "polora": (lambda: [m.PoLoRA()], "adamw"),
     "norm_tuning": (lambda: [m.NormTuning(factor=2)], "adamw"),
     "short_momentum": (lambda: [m.ShortMomentum()], "adamw"),
     "loss_scale_group": (lambda: [m.LossScaleGroups(3)], "sgd"),
@@ -106,7 +108,10 @@ class Loop:
         what, kind = RECIPES[recipe]
         torch.manual_seed(0)
         # float16 leaves attention alone, and narrow products.
-        self.model = self.forward = (model or Hybrid(16 if recipe == "float16" else 8)).to(DEVICE)
+        model = model or Hybrid(16 if recipe == "float16" else 8)
+        self.model = self.forward = (with_adapters(model, 2) if recipe == "polora" else model).to(
+            DEVICE
+        )
         self.optimizer = make_optimizer(kind, self.model, **options)
         self.scaler, self.scheduler = scaler, None
         if schedule == "before":

@@ -140,6 +140,51 @@ def test_fast_solves_only_a_fresh_head_of_many_classes_on_pretrained_text(
         assert_same(*results)
 
 
+class Dropping(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(self.block, nn.Dropout(0.5), TransformerBlock(16, 2, False))
+
+
+@pytest.mark.parametrize(
+    ("config", "steps", "smoothing", "is_quiet", "is_frozen"),
+    [
+        ({"use": "auto"}, 100, 0, True, True),
+        ({"use": "auto"}, 400, 0, True, False),
+        ({"use": "auto"}, 100, 0.1, False, False),
+        ({"use": "auto", "dropout": True, "depth": 0}, 100, 0, False, False),
+        ({}, 100, 0, False, False),
+        ({"dropout": False, "depth": 0.5}, 400, 0, True, True),
+    ],
+)
+def test_while_it_solves_dropout_is_off_and_a_short_run_freezes_the_lower_half(
+    config, steps, smoothing, is_quiet, is_frozen
+):
+    model, tokens, dropped = Dropping(), torch.randint(50, (32, 8)), []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    config = {**pinned(), "solved_head": {"updates": 3, **config}}
+    sooner.boost(model, optimizer, "fast", pretrained=True, total_steps=steps, config=config)
+    model.block[1].register_forward_hook(lambda *args: dropped.append(not args[2].all()))
+    moved = []
+    for _ in range(4):
+        before = weights_of(model)
+        F.cross_entropy(model(tokens), torch.arange(32) % 20, label_smoothing=smoothing).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        moved.append(
+            {name for name, now in weights_of(model).items() if not now.equal(before[name])}
+        )
+    assert dropped[-4:] == [True, not is_quiet, not is_quiet, True]
+    assert all(module.training for module in model.modules())
+    assert all("block.2.qkv.weight" in names for names in moved)
+    for name in ("table.weight", "block.0.mlp.2.weight"):
+        assert [name in names for names in moved] == [True, not is_frozen, not is_frozen, True]
+
+
 def test_bad_settings_are_refused():
+    with pytest.raises(ConfigError, match="depth must be below 1, got 1"):
+        SolvedHead(depth=1)
+    with pytest.raises(ConfigError, match="dropout must be True or False, got 0.1"):
+        SolvedHead(dropout=0.1)
     with pytest.raises(ConfigError, match="updates must be at least 1, got 0"):
         SolvedHead(updates=0)

@@ -1,38 +1,29 @@
-"""Two pretrained models, their examples as tokens, and the ways to put those in batches."""
+"""Pretrained models, each with its examples and its usual settings."""
 
-import csv
-import json
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import nn
 
+from benchmarks.fine_tuning import held_out
+from benchmarks.fine_tuning.examples import DECODER, ENCODER, Example, banking77, gsm8k
 from benchmarks.peers import import_peer
-
-ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
-IGNORED = -100
-FILES = {"minilm": "banking77/train.csv", "lora": "gsm8k/train.jsonl"}
-# Hugging Face's `group_by_length` sorts this many batches at a time.
-SORTED_BATCHES = 50
-
-# Tokens, and a class or a label for each token.
-Example = tuple[list[int], int | list[int]]
-Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]
-    examples: Callable[[Path], list[Example]]
+    examples: Callable[[Path, str], list[Example]]
     batch_size: int
-    learning_rate: float
-    run_length: int
-    timed_steps: int
+    # The rows that are scored: taken off the training file, and from the test file.
+    validation_rows: int
+    test_rows: int | None
+    # In the names of the parameters to which an expert gives a second learning rate.
+    second_group: str | None = None
+    # Otherwise the score is the loss.
+    has_accuracy: bool = False
 
 
 def _classifier() -> nn.Module:
@@ -46,61 +37,10 @@ def _lora() -> nn.Module:
     return peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
 
 
-def _tokenizer(name: str) -> Any:
-    return import_peer("transformers").AutoTokenizer.from_pretrained(name)
-
-
-def banking77(folder: Path, split: str = "train") -> list[Example]:
-    with open(folder / "banking77" / f"{split}.csv", encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
-    classes = sorted({row["category"] for row in rows})
-    tokens = _tokenizer(ENCODER)([row["text"] for row in rows])["input_ids"]
-    return [(own, classes.index(row["category"])) for own, row in zip(tokens, rows, strict=True)]
-
-
-def gsm8k(folder: Path) -> list[Example]:
-    """The loss is on the answers."""
-    with open(folder / FILES["lora"], encoding="utf-8") as file:
-        rows, tokenizer = list(map(json.loads, file)), _tokenizer(DECODER)
-    questions = tokenizer([row["question"] + "\n" for row in rows])["input_ids"]
-    answers = tokenizer([row["answer"] + tokenizer.eos_token for row in rows])["input_ids"]
-    return [(q + a, [IGNORED] * len(q) + a) for q, a in zip(questions, answers, strict=True)]
-
-
 WORKLOADS = {
-    "minilm": Workload(_classifier, banking77, 32, 3e-4, run_length=400, timed_steps=12),
-    "lora": Workload(_lora, gsm8k, 4, 3e-4, run_length=200, timed_steps=5),
+    "minilm": Workload(_classifier, banking77, 32, 1000, None, "classifier", has_accuracy=True),
+    "lora": Workload(_lora, gsm8k, 4, 24, 32, "lora_B"),
+    "tagging": Workload(held_out.tagger, held_out.punctuation, 8, 8, 200, "classifier"),
+    "t5": Workload(held_out.t5, held_out.named_classes, 16, 16, 400),
+    "contrastive": Workload(held_out.SentenceEmbedder, banking77, 32, 32, 1600),
 }
-
-
-def draw(
-    examples: list[Example], size: int, steps: int, seed: int, *, by_length: bool
-) -> list[list[Example]]:
-    """Grouped batches are taken evenly from a sorted run, so that a few stand for all."""
-    choose, count = random.Random(seed), max(steps, SORTED_BATCHES)
-    chosen = choose.sample(examples, count * size)
-    if by_length:
-        chosen.sort(key=lambda example: len(example[0]))
-    starts = [int((step + 0.5) * count / steps) * size for step in range(steps)]
-    choose.shuffle(starts)
-    return [chosen[start : start + size] for start in starts]
-
-
-def _filled(rows: list[Any], filler: int) -> Tensor:
-    return pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=filler)
-
-
-def padded(examples: list[Example]) -> Batch:
-    """To the longest example of the batch."""
-    tokens, labels = map(list, zip(*examples, strict=True))
-    return {
-        "input_ids": _filled(tokens, 0),
-        "attention_mask": _filled([[1] * len(own) for own in tokens], 0),
-        "labels": torch.tensor(labels) if isinstance(labels[0], int) else _filled(labels, IGNORED),
-    }
-
-
-def flattened(examples: list[Example]) -> Batch:
-    """As TRL's `padding_free` does it. Only a decoder tells the examples apart."""
-    collator = import_peer("transformers").DataCollatorWithFlattening()
-    return dict(collator([{"input_ids": tokens, "labels": labels} for tokens, labels in examples]))

@@ -39,6 +39,7 @@ from sooner.methods.mindspore.clipping import ClipNorm as ClipNorm
 
 from sooner.methods.fewer_steps.initialisation import Initialisation as Initialisation
 from sooner.methods.fewer_steps.muon import Muon as Muon
+from sooner.methods.fewer_steps.polora import PoLoRA as PoLoRA
 from sooner.methods.fewer_steps.resizing import Resizing as Resizing
 from sooner.methods.fewer_steps.progressive_freezing import (
     ProgressiveFreezing as ProgressiveFreezing,

@@ -33,7 +33,7 @@ class Lineup:
         self.supervisor = supervise(self.methods) if supervise else None
         self.listeners = [*self.methods, *filter(None, [self.supervisor])]
         self.frozen = FrozenParameters()
-        self._freezers = [method for method in self.methods if method.freezes]
+        self._freezers = [method for method in self.methods if type(method).freezes]
         if self._freezers:
             guard_requires_grad()
 
@@ -60,7 +60,7 @@ class Lineup:
 
     @property
     def freezes(self) -> bool:
-        return any(method.applied for method in self._freezers)
+        return any(method.applied and method.freezes for method in self._freezers)
 
     @property
     def replaces_optimizer(self) -> bool:

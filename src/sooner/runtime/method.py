@@ -75,7 +75,8 @@ class Method:
     serves_any_optimizer: ClassVar[bool] = False
     # Whether it must see forward passes. Such a method rules out `fullgraph=True`.
     watches_forward: bool = False
-    freezes: ClassVar[bool] = False
+    # Its class says whether it ever does, and the object whether it does in this run.
+    freezes: bool = False
     # Whether it is timed to end with the run, so that a loop that goes on deserves a warning.
     follows_budget: ClassVar[bool] = False
     # Whether DDP would send more than it needs, so that the runtime averages gradients itself.

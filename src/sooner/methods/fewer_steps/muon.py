@@ -23,6 +23,7 @@ from sooner.methods.fewer_steps.hidden_weights import (
     turning_steps,
 )
 from sooner.optim.learning_rates import learning_rate_of
+from sooner.optim.momentum import advance_momentum, hide_gradients
 from sooner.optim.optimizers import Group
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
@@ -119,14 +120,12 @@ class Muon(InsideOptimizer):
                 taken = [p for p in group["params"] if p.grad is not None and p in self._weights]
                 for stacks in batches_of(taken, self._weights):
                     self._step(stacks, group, learning_rate, peak)
-                # Without a gradient, the user's optimizer passes a tensor by.
-                for parameter in taken:
-                    update.scope.callback(setattr, parameter, "grad", parameter.grad)
-                    parameter.grad = None
+                hide_gradients(update.scope, taken)
 
     def _step(self, stacks: list[Stack], group: Group, learning_rate: float, peak: float) -> None:
         batch = [parameter for stack in stacks for parameter in stack.parameters]
-        directions = self._directions(stacks, self._advance_momentum(batch, group))
+        momenta = advance_momentum(self._optimizer, group, batch, self.momentum)
+        directions = self._directions(stacks, momenta)
         if not learning_rate:
             return
         sign = 1 if group["maximize"] else -1
@@ -189,34 +188,3 @@ class Muon(InsideOptimizer):
             stretch, least = _PLANNED_HORIZON if is_planned else _OPEN_HORIZON
             length = min(budget.expected_updates or math.inf, max(stretch * budget.updates, least))
         return float(usual * (max(length, _USUAL_UPDATES / 2) / _USUAL_UPDATES) ** _LENGTH_EXPONENT)
-
-    def _advance_momentum(self, batch: list[Tensor], group: Group) -> Sequence[Tensor]:
-        """Uses the optimizer's own slots, so that its checkpoints and a plain restart both work."""
-        momentum = self.momentum
-        gradients = [p.grad for p in batch if p.grad is not None]
-        states = [self._state_of(parameter, group) for parameter in batch]
-        if isinstance(self._optimizer, SGD):
-            buffers, portion = [state["momentum_buffer"] for state in states], 1.0
-        else:
-            buffers, portion = [state["exp_avg"] for state in states], 1 - momentum
-            squares, decay = [state["exp_avg_sq"] for state in states], float(group["betas"][1])
-            torch._foreach_mul_(squares, decay)
-            torch._foreach_addcmul_(squares, gradients, gradients, 1 - decay)
-            torch._foreach_add_([state["step"] for state in states], 1)
-        torch._foreach_mul_(buffers, momentum)
-        torch._foreach_add_(buffers, gradients, alpha=portion)
-        ahead = torch._foreach_mul(buffers, momentum)
-        torch._foreach_add_(ahead, gradients, alpha=portion)
-        return ahead
-
-    def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Any]:
-        state: dict[str, Any] = self._optimizer.state[parameter]
-        if isinstance(self._optimizer, SGD):
-            if state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = torch.zeros_like(parameter)
-        elif not state:
-            on_device = group["fused"] or group["capturable"]
-            state["step"] = torch.zeros((), device=parameter.device if on_device else "cpu")
-            slots = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
-            state.update((slot, torch.zeros_like(parameter)) for slot in slots)
-        return state

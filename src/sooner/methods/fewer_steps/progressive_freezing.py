@@ -17,6 +17,7 @@ from sooner.methods.fewer_steps.base import (
     UPDATES_FOR_CHEAPER_STEPS,
     RuleBased,
 )
+from sooner.methods.fewer_steps.light_body import in_evaluation_mode
 from sooner.optim.learning_rates import scale_step
 from sooner.optim.optimizers import runs_line_search
 from sooner.runtime.dry_run import DryRun
@@ -135,11 +136,7 @@ class ProgressiveFreezing(RuleBased):
         """A frozen norm uses its stored statistics, as it will at inference."""
         if not (norm.training and self._is_frozen(section) and self._has_settled(norm)):
             return forward(*args, **kwargs)
-        norm.training = False
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            norm.training = True
+        return in_evaluation_mode(norm, forward, args, kwargs)
 
     def _has_settled(self, norm: Any) -> bool:
         """Whether its running statistics are those of the weights that it stopped with."""

@@ -1,6 +1,8 @@
 """A fresh classifier on pretrained features, solved in closed form while the body trains."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +10,19 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from sooner._torch_private import never_compiled
-from sooner.errors import real_number, whole_number
+from sooner.errors import ConfigError, real_number, whole_number
 from sooner.functional.discriminant import class_moments, discriminant
 from sooner.graph.freshness import sign_of_training
 from sooner.graph.objectives import is_smoothed
 from sooner.graph.roles import Weight, weights_in
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
+from sooner.methods.fewer_steps.light_body import dropout_modules, in_evaluation_mode, lower_layers
 from sooner.optim.optimizers import innermost
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Update
 from sooner.runtime.method import Stage
-from sooner.settings import Count, Positive
+from sooner.settings import BelowOne, Count, Positive
 
 # The features move, so the sums fade: over these updates, or these examples a class if longer.
 _MEMORY_UPDATES, _MEMORY_EXAMPLES = 64, 24
@@ -27,29 +30,48 @@ _MEMORY_UPDATES, _MEMORY_EXAMPLES = 64, 24
 _TOLERANCE = 0.03
 # For the automatic choice. The solve grows with the cube of the width.
 _LEAST_CLASSES, _MOST_CLASSES, _MOST_WIDTH = 20, 1000, 1024
+# In so few updates, the lower layers would learn too little to repay their backward pass.
+_SHORT_RUN, _DEPTH = 150, 0.5
 _OTHER_LOSS = "the loss is not cross-entropy on the head's output, unweighted and with hard labels"
 
 
 class SolvedHead(RuleBased):
     """After each of the first `updates` updates, sets the head by linear discriminant analysis.
 
-    `scale` multiplies its logits. From then on the optimizer alone trains it.
+    `scale` multiplies its logits. From then on the optimizer alone trains it. Meanwhile
+    `dropout=False` turns dropout off, and the first share `depth` of the model's arithmetic is
+    frozen. Only the automatic choice does either by default.
     """
 
     name = "solved_head"
     stage = Stage.UPDATE
+    freezes = True
     gives_way_to = ("dim_reduce", "fn_head")
     fails_when_sharded = "each rank holds only a part of the head"
 
-    def __init__(self, updates: Count = 200, scale: Positive = 0.2, *, use: Any = True) -> None:
+    def __init__(
+        self,
+        updates: Count = 200,
+        scale: Positive = 0.2,
+        *,
+        dropout: bool | None = None,
+        depth: BelowOne | None = None,
+        use: Any = True,
+    ) -> None:
         super().__init__(use)
         self.updates = whole_number("solved_head's updates", updates, 1)
         self.scale = real_number("solved_head's scale", scale)
+        if not isinstance(dropout, bool | None):
+            raise ConfigError(f"solved_head's dropout must be True or False, got {dropout!r}.")
+        if depth is not None and real_number("solved_head's depth", depth, zero_allowed=True) >= 1:
+            raise ConfigError(f"solved_head's depth must be below 1, got {depth!r}.")
+        self.dropout, self.depth = dropout, depth
 
     def set_up(self) -> None:
         super().set_up()
         self._installed = self.context.until_removal()
         self._moments: Tensor | None = None
+        self._lower: list[nn.Parameter] = []
         # Of the passes since the last update.
         self._new_moments: Tensor | None = None
         self._has_other_loss = self._has_token_labels = False
@@ -67,11 +89,40 @@ class SolvedHead(RuleBased):
         self._head, self._trace = heads[0], trace
         if self.is_automatic and (reason := self._objection_to_task(list(weights.values()))):
             return reason
+        is_short = (self.context.budget.total_steps or math.inf) <= _SHORT_RUN
+        is_whole = weights.keys() <= trained.keys()
+        usual = _DEPTH if self.is_automatic and is_short and is_whole else 0.0
+        depth = usual if self.depth is None else self.depth
+        self._lower = lower_layers(trace, trained.keys() - set(self._head.parameters()), depth)
+        self.freezes = bool(self._lower)
+        drops = not self.is_automatic if self.dropout is None else self.dropout
+        quiet = [] if drops else dropout_modules(trace)
         if self.context.updates < self.updates:
             self._installed.callback(self.context.intercept(self._head, self._watch))
-        classes = self._head.out_features
-        self.report_applied(f"{classes} classes, in the first {self.updates} updates")
+            for module in quiet:
+                around = functools.partial(self._without_dropout, module)
+                self._installed.callback(self.context.intercept(module, around))
+        self.report_applied(
+            f"{self._head.out_features} classes, in the first {self.updates} updates"
+            + ", without dropout" * bool(quiet)
+            + f", with {len(self._lower)} lower tensors frozen" * self.freezes
+        )
         return None
+
+    @property
+    def _has_solved(self) -> bool:
+        """Until it has, the loss may still turn out to be another."""
+        return bool(self.applied) and self._moments is not None
+
+    def _without_dropout(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if self._has_solved:
+            return in_evaluation_mode(module, forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def frozen_parameters(self) -> Sequence[nn.Parameter]:
+        return self._lower if self._has_solved else ()
 
     def _objection_to_task(self, roles: list[Weight]) -> str | None:
         if not (self._survey.architecture.is_transformer and any(r.is_embedding for r in roles)):
