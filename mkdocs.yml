@@ -43,6 +43,7 @@ nav:
       - methods/norm-tuning.md
       - methods/short-momentum.md
       - methods/solved-head.md
+      - methods/polora.md
       - methods/initialisation.md
       - methods/schedule.md
       - methods/averaging.md

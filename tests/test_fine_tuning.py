@@ -26,12 +26,15 @@ LIMITS = {"max_steps": STEPS, "gradient_accumulation_steps": WINDOW, "save_strat
 LIMITS |= {"use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 4}
 
 
-def lora():
+def lora(layers=None):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=11, num_hidden_layers=2, pad_token_id=0, **sizes)
-    adapters = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
-    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
+    adapters = peft.LoraConfig(target_modules=layers or "all-linear", task_type="CAUSAL_LM")
+    base = transformers.LlamaForCausalLM(config)
+    if layers:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(base, adapters)
     return model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
 
 
@@ -163,6 +166,36 @@ def test_two_ranks_with_other_padding(tmp_path):
         assert applied == ["dead_rows"], detail
         assert_same(ours, theirs)
         assert_close(ours, plain)
+
+
+BACKWARD_SAVERS = ["kept_activations", "frozen_prefix", "frozen_weights"]
+
+
+def _in_the_top_layer(train, folder, rank=0):
+    """With checkpoints and 16-bit products, so that each of these methods has work to do."""
+    usual, results = lora, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(globals(), "lora", lambda: usual(r".*layers\.1\..*_proj"))
+        patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        for use in (False, "untimed"):
+            uses = dict.fromkeys(BACKWARD_SAVERS, use)
+            config = pinned(bfloat16="products", dead_rows="untimed", **uses)
+            model, run = train(config, folder / str(use))
+            results.append((parameters_in(model), run.applied))
+    return results
+
+
+@pytest.mark.parametrize(
+    "train", [with_accelerate, with_trainer, with_sft_trainer, with_lightning, with_ft, "DDP"]
+)
+def test_less_backward_work_and_fewer_casts_change_nothing(train, tmp_path):
+    if train == "DDP":
+        ranks = on_two_ranks(functools.partial(_in_the_top_layer, by_hand, tmp_path), tmp_path)
+    else:
+        ranks = [_in_the_top_layer(train, tmp_path)]
+    for (plain, _), (ours, applied) in ranks:
+        assert set(BACKWARD_SAVERS) <= set(applied)
+        assert_same(ours, plain)
 
 
 def test_generate_is_unchanged(tmp_path):

@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, pinned, weights_of
+from support import pinned
 from torch import nn
 from torch.testing import assert_close
 
 import sooner
 from benchmarks.models import GPT, loss_of, with_adapters
 from benchmarks.peers import import_peer
-from sooner.errors import ConfigError
+from sooner.errors import ConfigError, SoonerWarning
 from sooner.functional.low_rank import Factor, low_rank_steps, spectral_norm
 from sooner.methods import PoLoRA
 
@@ -106,7 +106,7 @@ def test_each_way_to_write_an_adapter_trains_alike(style):
 
 
 def test_a_bottleneck_with_an_activation_is_no_adapter():
-    with pytest.warns(sooner.errors.SoonerWarning, match="no low-rank adapter"):
+    with pytest.warns(SoonerWarning, match="no low-rank adapter"):
         assert trained("bottleneck")[1].applied == []
 
 
@@ -119,40 +119,30 @@ def _peft():
     return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear"))
 
 
-def _lora(is_frozen=True):
-    return with_adapters(GPT(16, 1, 2).requires_grad_(not is_frozen), 4)
+def _lora():
+    return with_adapters(GPT(16, 1, 2).requires_grad_(False), 4)
 
 
-@pytest.mark.parametrize(
-    ("make", "is_split", "pretrained", "detail"),
-    [
-        (_lora, False, True, "4 adapters"),
-        (_peft, False, True, "7 adapters"),
-        (_lora, False, False, "pretrained transformers only"),
-        (_lora, True, True, "different parameter groups"),
-        (lambda: _lora(is_frozen=False), False, True, "most weights are trained"),
-    ],
-)
-def test_fast_takes_the_adapters_of_a_frozen_transformer(make, is_split, pretrained, detail):
-    results = []
-    for skip in (["polora"], []):
-        torch.manual_seed(0)
-        model, tokens = make(), torch.randint(256, (16, 16))
-        weights = [p for p in model.parameters() if p.requires_grad]
-        groups = [{"params": weights[::2]}, {"params": weights[1::2]}] if is_split else weights
-        optimizer = torch.optim.AdamW(groups, 1e-2)
-        options = {"pretrained": pretrained, "config": pinned(), "skip": skip}
-        run = sooner.boost(model, optimizer, "fast", **options)
-        for _ in range(2):
-            loss_of(model(tokens), tokens).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        results.append(weights_of(model))
-    assert detail in run.as_dict()["methods"]["polora"]["detail"]
-    if detail.endswith("adapters"):
-        assert any(not results[0][name].equal(weight) for name, weight in results[1].items())
-    else:
-        assert_same(*results)
+def boosted(model, config, is_split=False):
+    weights, tokens = [p for p in model.parameters() if p.requires_grad], torch.randint(256, (4, 8))
+    groups = [{"params": weights[::2]}, {"params": weights[1::2]}] if is_split else weights
+    optimizer = torch.optim.AdamW(groups, 1e-2)
+    run = sooner.boost(model, optimizer, "fast", pretrained=True, config=pinned() | config)
+    loss_of(model(tokens), tokens).backward()
+    optimizer.step()
+    return run
+
+
+@pytest.mark.parametrize(("make", "count"), [(_lora, 4), (_peft, 7)])
+def test_it_takes_every_adapter_if_it_is_asked_for(make, count):
+    assert "polora" not in boosted(make(), {}).applied
+    run = boosted(make(), {"polora": {}})
+    assert run.as_dict()["methods"]["polora"]["detail"] == f"{count} adapters"
+
+
+def test_it_leaves_factors_with_learning_rates_of_their_own():
+    with pytest.warns(SoonerWarning, match="different parameter groups"):
+        assert "polora" not in boosted(_lora(), {"polora": {}}, is_split=True).applied
 
 
 def test_a_bad_scale_is_refused():

@@ -184,7 +184,7 @@ def test_while_it_solves_dropout_is_off_and_a_short_run_freezes_the_lower_half(
 def test_bad_settings_are_refused():
     with pytest.raises(ConfigError, match="depth must be below 1, got 1"):
         SolvedHead(depth=1)
-    with pytest.raises(ConfigError, match="dropout must be True or False, got 0.1"):
-        SolvedHead(dropout=0.1)
+    with pytest.raises(ConfigError, match="dropout must be True or False, got 'off'"):
+        SolvedHead(dropout="off")
     with pytest.raises(ConfigError, match="updates must be at least 1, got 0"):
         SolvedHead(updates=0)

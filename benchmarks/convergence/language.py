@@ -67,23 +67,14 @@ def gpt_fine_tuning(boost: Boost, steps: int = 100) -> float:
     return _loss_on(model, text("test"))
 
 
-def _with_lora(boost: Boost, steps: int, learning_rate: float) -> float:
+@kind("LoRA on a GPT", "loss", "min")
+def gpt_lora(boost: Boost, steps: int = 100) -> float:
     model = with_adapters(copy.deepcopy(_pretrained_gpt()).requires_grad_(False), rank=4)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], learning_rate)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2)
     boost(model, optimizer, steps)
     for _ in range(steps):
         _step(model, optimizer, text("train"))
     return _loss_on(model, text("test"))
-
-
-@kind("LoRA on a GPT", "loss", "min")
-def gpt_lora(boost: Boost, steps: int = 100) -> float:
-    return _with_lora(boost, steps, 1e-2)
-
-
-@kind("LoRA on a GPT, for longer and at a low learning rate", "loss", "min")
-def gpt_lora_slow(boost: Boost, steps: int = 600) -> float:
-    return _with_lora(boost, steps, 5e-4)
 
 
 class _WordModel(nn.Module):

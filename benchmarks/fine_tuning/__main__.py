@@ -17,7 +17,7 @@ from benchmarks.workloads import save_images
 from sooner.cli.values import count
 from sooner.demo.data import load
 
-_STEP_ARMS = ("tuned", "grouped", "flattened", "safe", "safe, pinned")
+_STEP_ARMS = ("plain", "tuned", "grouped", "flattened", "safe", "safe, pinned")
 
 
 def _recipe(text: str) -> Recipe:
@@ -61,6 +61,8 @@ def main() -> None:
         parser.error("search and quality, and no other suite, take runs such as fast:90:2e-4")
     if suite == "steps" and name not in steps.LENGTHS:
         parser.error(f"steps has no workload {name!r}; choose from {', '.join(steps.LENGTHS)}")
+    if name != "lora" and "unsloth" in (*arguments.arms, *(run.arm for run in arguments.runs)):
+        parser.error(f"the arm 'unsloth' has no model for {name}; pass --workload lora")
     for run in arguments.runs:
         if run.second_learning_rate and WORKLOADS[name].second_group is None:
             parser.error(f"{name} has no use for a second learning rate; leave it out")

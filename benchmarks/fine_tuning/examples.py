@@ -75,6 +75,7 @@ def padded(examples: list[Example]) -> Batch:
 
 
 def flattened(examples: list[Example]) -> Batch:
-    """As TRL's `padding_free` does it. Only a decoder tells the examples apart."""
-    collator = import_peer("transformers").DataCollatorWithFlattening()
-    return dict(collator([{"input_ids": tokens, "labels": labels} for tokens, labels in examples]))
+    """By the collator of TRL's `padding_free`. Only a decoder tells the examples apart."""
+    kind = import_peer("trl.trainer.sft_trainer").DataCollatorForLanguageModeling
+    rows = [{"input_ids": tokens, "labels": labels} for tokens, labels in examples]
+    return dict(kind(pad_token_id=0, padding_free=True)(rows))

@@ -8,14 +8,18 @@ import torch
 
 import sooner
 from benchmarks.fine_tuning.examples import Batch
-from benchmarks.fine_tuning.workloads import WORKLOADS
+from benchmarks.fine_tuning.workloads import WORKLOADS, lora_by_unsloth
 from benchmarks.harness import clock
 from sooner.autotune.hardware import has_native_bfloat16
 
 ARMS = ("plain", "tuned", "tuned, compiled", "grouped", "grouped, compiled", "flattened")
-ARMS += ("safe", "safe, pinned", "fast")
+ARMS += ("safe", "safe, pinned", "fast", "fast, polora", "unsloth")
 _PINS = {"dead_rows": True, "allocator": True, "fused_optimizer": "fused", "compile": False}
 _PINS |= {"attention": "default", "dropout": False}
+_CONFIGS = {
+    "safe, pinned": {name: {"use": use} for name, use in _PINS.items()},
+    "fast, polora": {"polora": {}},
+}
 
 
 class Recipe(NamedTuple):
@@ -34,7 +38,8 @@ class Trainer:
         level = arm.partition(",")[0]
         is_tuned = level not in ("plain", "safe", "fast")
         torch.manual_seed(seed)
-        self.model = self.forward = workload.model().to(device).train()
+        build = lora_by_unsloth if arm == "unsloth" else workload.model
+        self.model = self.forward = build().to(device).train()
         trained = {key: p for key, p in self.model.named_parameters() if p.requires_grad}
         groups = []
         if recipe.second_learning_rate:
@@ -50,7 +55,7 @@ class Trainer:
                 ctypes.CDLL(None).mallopt(threshold, size)
         self.run, start = None, clock(device)
         if level in ("safe", "fast"):
-            config = {name: {"use": use} for name, use in _PINS.items() if arm != level}
+            config = _CONFIGS.get(arm, {})
             self.run = sooner.boost(
                 self.model, self.optimizer, level, config=config, total_steps=recipe.steps
             )

@@ -37,6 +37,16 @@ def _lora() -> nn.Module:
     return peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
 
 
+def lora_by_unsloth() -> nn.Module:
+    """It needs an environment with Unsloth, which pins older releases of its libraries."""
+    loader, options = (
+        import_peer("unsloth").FastLanguageModel,
+        {"use_gradient_checkpointing": False},
+    )
+    base, _ = loader.from_pretrained(DECODER, dtype=torch.float32, load_in_4bit=False, **options)
+    return loader.get_peft_model(base, r=16, lora_alpha=8, **options)
+
+
 WORKLOADS = {
     "minilm": Workload(_classifier, banking77, 32, 1000, None, "classifier", has_accuracy=True),
     "lora": Workload(_lora, gsm8k, 4, 24, 32, "lora_B"),

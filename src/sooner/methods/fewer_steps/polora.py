@@ -11,7 +11,6 @@ from torch.optim import Adam, Optimizer
 from sooner.errors import real_number
 from sooner.functional.low_rank import Factor, low_rank_steps
 from sooner.graph.adapters import Adapter, adapters_in
-from sooner.graph.roles import weights_in
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import InsideOptimizer
 from sooner.optim.learning_rates import learning_rate_of
@@ -31,10 +30,16 @@ class PoLoRA(InsideOptimizer):
 
     name = "polora"
     stage = Stage.UPDATE
+    # At a learning rate far below the best one it loses, and nothing tells which that is.
+    levels = ()
     fails_when_sharded = "each rank holds only a part of an adapter"
 
-    def __init__(self, scale: Positive = 1.0, *, use: Any = True) -> None:
-        super().__init__(use)
+    @classmethod
+    def use_type(cls) -> Any:
+        return bool
+
+    def __init__(self, scale: Positive = 1.0) -> None:
+        super().__init__()
         self.scale = real_number("polora's scale", scale)
 
     def set_up(self) -> None:
@@ -52,17 +57,8 @@ class PoLoRA(InsideOptimizer):
         self._adapters = [own for own in found if places[own.down] == places[own.up]]
         if not self._adapters:
             return "you have put the adapters' two factors in different parameter groups"
-        if self.is_automatic and (reason := self._objection_to_task(trace)):
-            return reason
         self.report_applied(f"{len(self._adapters)} adapters")
         return None
-
-    def _objection_to_task(self, trace: Trace) -> str | None:
-        if not (self.context.is_pretrained and self._survey.architecture.is_transformer):
-            return "it has shown a gain in pretrained transformers only"
-        trained, weights = self.context.trained_parameters(), weights_in(trace)
-        frozen = sum(role.flops for weight, role in weights.items() if weight not in trained)
-        return None if 2 * frozen > self._survey.architecture.flops else "most weights are trained"
 
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         super().before_update(update, optimizer)
