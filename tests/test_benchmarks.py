@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import quality
+from benchmarks import quality, tables
 from benchmarks.arms import SAFE_O1, Arm, Trainer
 from benchmarks.harness import Results
 from benchmarks.workloads import WORKLOADS
@@ -28,3 +28,9 @@ def test_results_resume_and_are_not_mixed_between_machines(tmp_path):
     assert Results(path, {"cpu": "a"}).measure("key", lambda: 2) == 1
     with pytest.raises(SystemExit, match="another --out"):
         Results(path, {"cpu": "b"})
+
+
+def test_the_marked_tables_are_those_of_the_records():
+    pages = [path.read_text("utf-8") for path in tables.PAGES]
+    assert all(tables.rebuilt(page) == page for page in pages)
+    assert all(any(f"<!-- table: {name} -->" in page for page in pages) for name in tables.TABLES)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import warnings
 
 import pytest
@@ -290,7 +291,9 @@ def test_two_ranks_stay_identical_and_match_one_process(ranks, recipe, options, 
     for index in range(8):
         single.step(*batch(index, size=8))
     # The keys' bias has no true gradient, so Adam moves it by rounding noise alone.
-    names = [name for name, _ in single.model.named_parameters() if name != "attention.qkv.bias"]
+    names = [
+        name for name, _ in single.model.named_parameters() if not re.search("qkv.*bias", name)
+    ]
     expected, actual = (
         torch.cat([(weights[name] - start[name]).flatten() for name in names])
         for weights in (weights_of(single.model), first)

@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/scratch/fine-tuning.json"))
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     suite, name, where = arguments.suite, arguments.workload, (arguments.data, arguments.device)
     for file in FILES if suite in ("steps", "search", "quality") else ():
         if arguments.data is None or not (arguments.data / file).is_file():

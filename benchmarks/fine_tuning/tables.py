@@ -1,0 +1,101 @@
+"""The manual's tables, made of a record's measurements."""
+
+import statistics
+from typing import Any
+
+from benchmarks.fine_tuning.trainer import Recipe
+from benchmarks.fine_tuning.workloads import WORKLOADS
+from benchmarks.harness import table
+from benchmarks.whole_runs import spread
+
+TUNED, EXPERT, EQUAL_TIME, FAST = "Tuned", "Expert", "Equal time", '**"fast"**'
+_HEAD = (3e-4, 6e-2)
+# By a table's name: its workload, and the run of each row.
+RACES = {
+    "minilm": (
+        "minilm",
+        {
+            TUNED: Recipe("tuned", 400, 6e-4),
+            '"safe"': Recipe("safe", 400, 6e-4),
+            EXPERT: Recipe("grouped", 140, *_HEAD),
+            FAST: Recipe("fast", 80, 6e-4),
+            EQUAL_TIME: Recipe("grouped", 85, *_HEAD),
+        },
+    ),
+    "minilm, long": (
+        "minilm",
+        {
+            TUNED: Recipe("tuned", 1500, 3e-4),
+            EXPERT: Recipe("grouped", 450, *_HEAD),
+            FAST: Recipe("fast", 450, 3e-4),
+        },
+    ),
+    "lora": (
+        "lora",
+        {
+            TUNED: Recipe("tuned", 30, 4e-3),
+            EXPERT: Recipe("grouped", 28, 1.5e-3, 1.2e-2),
+            FAST: Recipe("fast", 24, 4e-3),
+            '"fast" with PoLoRA': Recipe("fast, polora", 14, 4e-3),
+        },
+    ),
+}
+# The steps, the learning rate, and the expert's steps in the time of "fast".
+_HELD_OUT = {"tagging": (80, 1e-4, 117), "t5": (60, 3e-4, 92), "contrastive": (80, 5e-5, 138)}
+_STEP_ROWS = {"tuned": TUNED, "grouped": EXPERT, "flattened": "TRL's `padding_free`"}
+_STEP_ROWS |= {"unsloth": "Unsloth", "safe, pinned": '"safe", with dead rows pinned on'}
+
+
+def _runs(measurements: dict[str, Any], workload: str, recipe: Recipe) -> list[dict[str, Any]]:
+    prefix = "/".join(map(str, ("quality", workload, *recipe, "")))
+    return [run for key, run in measurements.items() if key.startswith(prefix)]
+
+
+def _mean(runs: list[dict[str, Any]], figure: str) -> float:
+    return statistics.fmean(run[figure] for run in runs)
+
+
+def _learning_rates(recipe: Recipe) -> str:
+    return " and ".join(f"{value:g}" for value in recipe[2:] if value)
+
+
+def time_to_quality(name: str, measurements: dict[str, Any]) -> str:
+    workload, recipes = RACES[name]
+    tuned, rows = _runs(measurements, workload, recipes[TUNED]), []
+    sign = 1 if WORKLOADS[workload].has_accuracy else -1
+    unit, digits = ("(%)", 1) if WORKLOADS[workload].has_accuracy else ("loss", 3)
+    for label, recipe in recipes.items():
+        runs = _runs(measurements, workload, recipe)
+        gain = f"{_mean(tuned, 'seconds') / _mean(runs, 'seconds'):.1f}×"
+        if sign * _mean(runs, "validation") < sign * _mean(tuned, "validation"):
+            gain = "Score not reached"
+        if label in (TUNED, EQUAL_TIME):
+            gain = ""
+        seconds = spread([run["seconds"] for run in runs], 0)
+        scores = [spread([run[split] for run in runs], digits) for split in ("validation", "test")]
+        rows.append(
+            [label, _learning_rates(recipe), recipe.steps, len(runs), seconds, gain, *scores]
+        )
+    headings = ["Arm", "Learning rate", "Steps", "Seeds", "Seconds", "Sooner than tuned"]
+    return table([*headings, f"Validation {unit}", f"Test {unit}"], rows)
+
+
+def step_times(measurements: dict[str, Any]) -> str:
+    tuned, rows = measurements["steps/lora/tuned"], []
+    for arm, label in _STEP_ROWS.items():
+        own = measurements[f"steps/lora/{arm}"]
+        speed, memory = tuned["seconds"] / own["seconds"], own["peak_mib"] / tuned["peak_mib"]
+        cells = [f"{own['seconds']:.1f}", f"{speed:.2f}×", f"{own['peak_mib']:,.0f}"]
+        rows.append([label, *cells, f"{memory:.2f}×"])
+    return table(["Arm", "Step (s)", "Speed over tuned", "Peak memory (MiB)", "Over tuned"], rows)
+
+
+def held_out(measurements: dict[str, Any]) -> str:
+    rows = []
+    for workload, (steps, learning_rate, equal_steps) in _HELD_OUT.items():
+        arms = {EXPERT: ("grouped", steps), FAST: ("fast", steps)}
+        for label, (arm, length) in {**arms, EQUAL_TIME: ("grouped", equal_steps)}.items():
+            (run,) = _runs(measurements, workload, Recipe(arm, length, learning_rate))
+            cells = [f"{learning_rate:g}", length, f"{run['seconds']:.0f}", f"{run['test']:.3f}"]
+            rows.append([f"`{workload}`" if label == EXPERT else "", label, *cells])
+    return table(["Workload", "Arm", "Learning rate", "Steps", "Seconds", "Test loss"], rows)
