@@ -80,6 +80,11 @@ class Trace:
     def parameters(self) -> list[nn.Parameter]:
         return [entry for entry in self.timeline if isinstance(entry, nn.Parameter)]
 
+    def is_dropout(self, op: Op) -> bool:
+        """Attention's own counts too."""
+        is_random = op.name in ("dropout", "scaled_dot_product_attention")
+        return is_random and op.module in self.stochastic
+
     def callers(self, matches: Callable[[Op], bool]) -> list[nn.Module]:
         """The modules whose own code calls a matching operator."""
         return list(dict.fromkeys(op.module for op in self.ops if matches(op)))

@@ -8,12 +8,6 @@ from torch import nn
 from sooner.graph.roles import weights_in
 from sooner.graph.trace import Trace
 
-_DROPOUTS = ("dropout", "scaled_dot_product_attention")
-
-
-def dropout_modules(trace: Trace) -> list[nn.Module]:
-    return trace.callers(lambda op: op.name in _DROPOUTS and op.module in trace.stochastic)
-
 
 def in_evaluation_mode(
     module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any

@@ -17,7 +17,7 @@ from sooner.graph.objectives import is_smoothed
 from sooner.graph.roles import Weight, weights_in
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
-from sooner.methods.fewer_steps.light_body import dropout_modules, in_evaluation_mode, lower_layers
+from sooner.methods.fewer_steps.light_body import in_evaluation_mode, lower_layers
 from sooner.optim.optimizers import innermost
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Update
@@ -96,7 +96,7 @@ class SolvedHead(RuleBased):
         self._lower = lower_layers(trace, trained.keys() - set(self._head.parameters()), depth)
         self.freezes = bool(self._lower)
         drops = not self.is_automatic if self.dropout is None else self.dropout
-        quiet = [] if drops else dropout_modules(trace)
+        quiet = [] if drops else trace.callers(trace.is_dropout)
         if self.context.updates < self.updates:
             self._installed.callback(self.context.intercept(self._head, self._watch))
             for module in quiet:

@@ -60,9 +60,7 @@ class Dropout(OwnMasks):
         self._least_elements = _LEAST_ELEMENTS if self.use == AUTO else 1
 
         def drops(op: Op) -> bool:
-            is_random = op.name in ("dropout", "scaled_dot_product_attention")
-            is_large = math.prod(op.shape) >= self._least_elements
-            return is_random and is_large and op.module in trace.stochastic
+            return trace.is_dropout(op) and math.prod(op.shape) >= self._least_elements
 
         super().obstacle(dry_run, trace)
         self._callers = trace.callers(drops)

@@ -36,7 +36,9 @@ class FrozenPrefix(Autotuned):
             return _READ
         self._share = _share_below_training(trace)
         self._cut: list[weakref.ref[Tensor]] = []
-        return _READ if self._share and self._is_read(dry_run) else None
+        # The check takes two dry runs, which a share that `candidates` turns down is not worth.
+        may_act = self._share >= _LEAST_SHARE if self.is_automatic else self._share > 0
+        return _READ if may_act and self._is_read(dry_run) else None
 
     def _is_read(self, dry_run: DryRun) -> bool:
         """Whether the cut would leave an output without a gradient, or a kept tensor."""

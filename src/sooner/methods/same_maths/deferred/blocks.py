@@ -24,12 +24,19 @@ def split(rows: Rows, width: int, device: torch.device) -> list[Rows]:
     return [from_indices(indices[first : first + size]) for first in range(0, len(indices), size)]
 
 
+def accumulated(so_far: Tensor | None, term: Tensor) -> Tensor:
+    """In at least float32, from the second term on. It may overwrite `so_far`."""
+    if so_far is None:
+        return term
+    return so_far.to(torch.promote_types(so_far.dtype, torch.float32)).add_(term)
+
+
 def total(terms: Iterable[Tensor]) -> Tensor:
-    """In at least float32, if there are several. It may overwrite the first."""
+    """In the type of the first, which it may overwrite."""
     result = next(terms := iter(terms))
     dtype = result.dtype
     for term in terms:
-        result = result.to(torch.promote_types(dtype, torch.float32)).add_(term)
+        result = accumulated(result, term)
     return result.to(dtype)
 
 

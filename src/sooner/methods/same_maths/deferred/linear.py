@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sooner._torch_private import without_autocast, without_torch_function
+from sooner.methods.same_maths.deferred.blocks import accumulated
 from sooner.methods.same_maths.deferred.layout import Form, Geometry
 from sooner.methods.same_maths.deferred.rowwise import Grid, is_ordinary
 from sooner.methods.same_maths.deferred.tensor import FUNCTIONS, Deferred, is_sparse
@@ -56,21 +57,14 @@ def _on_support(ctx: Any, gradient: Any, input: Any, weight: Any) -> tuple[Any, 
         if weight is not None:
             parts.append(flat.mm(weight).view(*packed.shape[:-1], -1))
         if inputs:
-            of_weight = _summed(of_weight, flat.t().mm(_flat(inputs[0])))
+            of_weight = accumulated(of_weight, flat.t().mm(_flat(inputs[0])))
         if ctx.needs_input_grad[4]:
-            of_bias = _summed(of_bias, flat.sum(0))
+            of_bias = accumulated(of_bias, flat.sum(0))
     of_input = None
     if parts:
         joined = torch.cat(parts, ctx.dims[0]) if parts[1:] else parts[0]
         of_input = grid.sparse(joined, rows, Form(Geometry.dense(ctx.shape), dtype))
-    return of_input, of_weight, of_bias
-
-
-def _summed(so_far: Tensor | None, term: Tensor) -> Tensor:
-    """In at least float32. Autograd casts the result back."""
-    if so_far is None:
-        return term
-    return so_far.to(torch.promote_types(term.dtype, torch.float32)).add_(term)
+    return of_input, of_weight, of_bias  # autograd casts the sums back
 
 
 @FUNCTIONS.of(F.linear)
