@@ -181,6 +181,23 @@ def test_while_it_solves_dropout_is_off_and_a_short_run_freezes_the_lower_half(
         assert [name in names for names in moved] == [True, not is_frozen, not is_frozen, True]
 
 
+@pytest.mark.parametrize(
+    ("steps", "config", "solved"),
+    [(100, {}, 200), (300, {}, 300), (501, {}, 200), (300, {"solved_head": {}}, 200)],
+)
+def test_fast_solves_a_short_run_to_its_end(steps, config, solved):
+    model, tokens = Classifier(), torch.randint(50, (20, 2))
+    optimizer, config = torch.optim.AdamW(model.parameters(), 0.0), {**pinned(), **config}
+    run = sooner.boost(model, optimizer, "fast", pretrained=True, total_steps=steps, config=config)
+    for _ in range(202 if steps == 300 else 1):
+        before = model.head.weight.clone()
+        F.cross_entropy(model(tokens), torch.randint(20, (20,))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert f"first {solved} updates" in run.as_dict()["methods"]["solved_head"]["detail"]
+    assert model.head.weight.equal(before) == (steps == 300 and solved == 200)
+
+
 def test_bad_settings_are_refused():
     with pytest.raises(ConfigError, match="depth must be below 1, got 1"):
         SolvedHead(depth=1)

@@ -32,6 +32,8 @@ _TOLERANCE = 0.03
 _LEAST_CLASSES, _MOST_CLASSES, _MOST_WIDTH = 20, 1000, 1024
 # In so few updates, the lower layers would learn too little to repay their backward pass.
 _SHORT_RUN, _DEPTH = 150, 0.5
+# In a run of at most so many, the optimizer would have too little time to take the head over.
+_SOLVED_THROUGHOUT = 500
 _OTHER_LOSS = "the loss is not cross-entropy on the head's output, unweighted and with hard labels"
 
 
@@ -40,7 +42,7 @@ class SolvedHead(RuleBased):
 
     `scale` multiplies its logits. From then on the optimizer alone trains it. Meanwhile
     `dropout=False` turns dropout off, and the first share `depth` of the model's arithmetic is
-    frozen. Only the automatic choice does either by default.
+    frozen. Only the automatic choice does either by default, and it solves a short run throughout.
     """
 
     name = "solved_head"
@@ -97,17 +99,24 @@ class SolvedHead(RuleBased):
         self.freezes = bool(self._lower)
         drops = not self.is_automatic if self.dropout is None else self.dropout
         quiet = [] if drops else trace.callers(trace.is_dropout)
-        if self.context.updates < self.updates:
+        if self.context.updates < self._solved_updates:
             self._installed.callback(self.context.intercept(self._head, self._watch))
             for module in quiet:
                 around = functools.partial(self._without_dropout, module)
                 self._installed.callback(self.context.intercept(module, around))
         self.report_applied(
-            f"{self._head.out_features} classes, in the first {self.updates} updates"
+            f"{self._head.out_features} classes, in the first {self._solved_updates} updates"
             + ", without dropout" * bool(quiet)
             + f", with {len(self._lower)} lower tensors frozen" * self.freezes
         )
         return None
+
+    @property
+    def _solved_updates(self) -> int:
+        length = self.context.budget.total_steps or math.inf
+        if self.is_automatic and "updates" not in self.arguments and length <= _SOLVED_THROUGHOUT:
+            return max(self.updates, int(length))
+        return self.updates
 
     @property
     def _has_solved(self) -> bool:
@@ -145,7 +154,7 @@ class SolvedHead(RuleBased):
 
     @property
     def _is_solving(self) -> bool:
-        return self.applied is not False and self.context.updates < self.updates
+        return self.applied is not False and self.context.updates < self._solved_updates
 
     @property
     def update_has_collectives(self) -> bool:
