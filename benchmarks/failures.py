@@ -137,9 +137,15 @@ def seconds_to_commit(commits: list[tuple[float, int, int]], killed: float) -> f
 
 
 def run(results: Results, options: Options) -> str:
-    rows = []
     for arm in list(ARMS)[: 1 if options.quick else None]:
-        found = results.measure(f"failures/{arm}", in_new_process, _measure, arm, options)
+        results.measure(f"failures/{arm}", in_new_process, _measure, arm, options)
+    return summary(results.measurements)
+
+
+def summary(measurements: dict[str, Any]) -> str:
+    rows = []
+    for arm in (arm for arm in ARMS if f"failures/{arm}" in measurements):
+        found = measurements[f"failures/{arm}"]
         seconds = [s for s in found["seconds_to_commit"] if s is not None]
         calm, broken = found["calm_batches_a_second"], found["batches_a_second"]
         times = (f"{statistics.median(seconds):.2f}", f"{max(seconds):.2f}")

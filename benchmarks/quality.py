@@ -1,6 +1,5 @@
 """Accuracy and whole-run time of ResNet-20: plain, tuned, boosted, and tuned at equal time."""
 
-import statistics
 from functools import partial
 from typing import Any
 
@@ -49,7 +48,8 @@ def run(results: Results, options: Options) -> str:
             short = {f"{_CONTROL} {label}": (tuned, max(1, round(share * steps)))}
             key = f"quality/{_CONTROL} {label}/seed {seed}"
             results.measure(key, train, short, options, rate, seed)
-    return f"{_table(results)}\n\nTuned is {' + '.join(tuned.mix)}. The rate is {rate:g}, {origin}."
+    note = f"Tuned is {' + '.join(tuned.mix)}. The rate is {rate:g}, {origin}."
+    return f"{summary(results.measurements)}\n\n{note}"
 
 
 def _best_rate(results: Results, options: Options, tuned: Arm, steps: int) -> tuple[float, str]:
@@ -66,22 +66,27 @@ def _best_rate(results: Results, options: Options, tuned: Arm, steps: int) -> tu
     return best_rate(validation, 0.2), "the best on the validation split"
 
 
-def _table(results: Results) -> str:
+def summary(measurements: dict[str, Any], left_out: str | None = None) -> str:
     """Everything that the file holds, also from earlier invocations."""
-    runs: dict[str, list[dict[str, Any]]] = {}
-    for key, group in results.measurements.items():
+    runs: dict[str, dict[str, dict[str, Any]]] = {}
+    for key, group in measurements.items():
         if key.startswith("quality/") and "/seed " in key:
             for label, result in group.items():
-                runs.setdefault(label, []).append(result)
+                if left_out is None or left_out not in label:
+                    runs.setdefault(label, {})[key.rpartition(" ")[2]] = result
+    seeds = sorted({seed for group in runs.values() for seed in group})
     rows = [
         [
             label,
-            len(group),
-            round(statistics.fmean(result["steps"] for result in group)),
-            # A control runs later, on its own, so its seconds are not comparable.
-            "" if _CONTROL in label else spread([result["seconds"] for result in group], 0),
-            spread([100 * result["test"] for result in group], 1),
+            *(_cell(label, group[seed]) if seed in group else "" for seed in seeds),
+            spread([100 * result["test"] for result in group.values()], 1),
         ]
         for label, group in runs.items()
     ]
-    return table(["Arm", "Seeds", "Steps", "Seconds", "Test accuracy (%)"], rows)
+    return table(["Arm", *(f"Seed {seed}" for seed in seeds), "Test accuracy (%)"], rows)
+
+
+def _cell(label: str, run: dict[str, Any]) -> str:
+    # A control runs later, on its own, so its seconds are not comparable.
+    length = f"{run['steps']} steps" if _CONTROL in label else f"{run['seconds']:.0f} s"
+    return f"{run['test']:.1%} in {length}"

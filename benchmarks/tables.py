@@ -1,5 +1,6 @@
 """Rebuilds the manual's marked tables from the stored records: python -m benchmarks.tables"""
 
+import importlib
 import json
 import re
 from collections.abc import Callable
@@ -7,30 +8,77 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks import failures, quality, zoo
+from benchmarks.convergence import KINDS
+from benchmarks.convergence import tables as convergence
 from benchmarks.fine_tuning import tables as fine_tuning
+from benchmarks.harness import Options, Results
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _MARKED = re.compile(r"(<!-- table: (.+?) -->\n\n)(?:\|.*\n)*\n?")
 
-# By a table's name: its record, and what makes the table of that record's measurements.
-TABLES: dict[str, tuple[str, Callable[[dict[str, Any]], str]]] = {
+
+class _Stored(Results):
+    """Answers a suite from a record, and never measures."""
+
+    def __init__(self, measurements: dict[str, Any]) -> None:
+        self.measurements, self.setting = measurements, {"native_bfloat16": None}
+
+    def measure(self, key: str, function: Callable[..., Any], *args: Any) -> Any:
+        return self.measurements[key]
+
+
+def _printed_by(suite: str, measurements: dict[str, Any], paragraph: int = 0) -> str:
+    options = Options(quick=False, compile=True, device="cpu", images=Path())
+    text = importlib.import_module(f"benchmarks.{suite}").run(_Stored(measurements), options)
+    return text.split("\n\n")[paragraph]
+
+
+_SUITES = {
+    "epyc-float32": ("step_time", "freezing"),
+    "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce", "compare", "trainers"),
+    "autotuning-xeon": ("autotuning",),
+    "fault-tolerance": ("lost_node",),
+}
+_TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
+# By a table's name: what makes it, and the records whose measurements that gets.
+TABLES: dict[str, tuple[Any, ...]] = {
     **{
-        name: ("fine-tuning-xeon", partial(fine_tuning.time_to_quality, name))
+        suite: (partial(_printed_by, suite), record)
+        for record, suites in _SUITES.items()
+        for suite in suites
+    },
+    "freezing steps": (partial(_printed_by, "freezing", paragraph=1), "epyc-float32"),
+    "trainers without bfloat16": (partial(_printed_by, "trainers"), "xeon-float32"),
+    "quality": (partial(quality.summary, left_out="fast"), "epyc-bfloat16", "epyc-float32"),
+    "failures": (failures.summary, "fault-tolerance"),
+    "zoo": (zoo.summary, "epyc-bfloat16"),
+    "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), "convergence"),
+    "held-out convergence": (
+        partial(convergence.at_equal_steps, convergence.HELD_OUT),
+        "convergence",
+    ),
+    "advised steps": (partial(convergence.at_advised_steps, KINDS), "convergence"),
+    **{
+        name: (partial(fine_tuning.time_to_quality, name), "fine-tuning-xeon")
         for name in fine_tuning.RACES
     },
-    "fine-tuning steps": ("fine-tuning-xeon", fine_tuning.step_times),
-    "held-out fine-tuning": ("fine-tuning-xeon", fine_tuning.held_out),
+    "fine-tuning steps": (fine_tuning.step_times, "fine-tuning-xeon"),
+    "held-out fine-tuning": (fine_tuning.held_out, "fine-tuning-xeon"),
 }
 
 
 def rebuilt(page: str) -> str:
     def fill(match: re.Match[str]) -> str:
-        record, make = TABLES[match[2]]
-        content = json.loads((ROOT / "benchmarks" / "results" / f"{record}.json").read_bytes())
-        return f"{match[1]}{make(content['measurements'])}\n\n"
+        make, *records = TABLES[match[2]]
+        measurements = {}
+        for record in records:
+            path = ROOT / "benchmarks" / "results" / f"{record}.json"
+            measurements |= json.loads(path.read_bytes())["measurements"]
+        return f"{match[1]}{make(measurements)}\n\n"
 
-    return _MARKED.sub(fill, page)
+    return _MARKED.sub(fill, page).rstrip("\n") + "\n"
 
 
 if __name__ == "__main__":

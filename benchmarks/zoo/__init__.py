@@ -12,22 +12,26 @@ _TIMED = {name for name, kind in REGISTRY.items() if issubclass(kind, Autotuned)
 
 
 def run(results: Results, options: Options) -> str:
-    rows, faults = [], []
+    faults = []
     for name in list(SPECIMENS)[:: 12 if options.quick else 1]:
-        outcomes = {
-            level: results.measure(f"zoo/{name}/{level}", check, name, level, options)
-            for level in LEVELS
-        }
-        rows.append([name, *map(_cell, outcomes.items())])
-        faults += [f"{name}, {level}: {f}" for level, o in outcomes.items() for f in o["faults"]]
-    summary = table(["Architecture", *LEVELS], rows)
+        for level in LEVELS:
+            outcome = results.measure(f"zoo/{name}/{level}", check, name, level, options)
+            faults += [f"{name}, {level}: {fault}" for fault in outcome["faults"]]
     if faults:
-        raise SystemExit("\n".join([summary, *faults]))
-    return summary
+        raise SystemExit("\n".join([summary(results.measurements), *faults]))
+    return summary(results.measurements)
 
 
-def _cell(entry: tuple[str, dict[str, Any]]) -> str:
+def summary(measurements: dict[str, Any]) -> str:
+    rows = [
+        [name, *(_cell(level, measurements[f"zoo/{name}/{level}"]) for level in LEVELS)]
+        for name in SPECIMENS
+        if all(f"zoo/{name}/{level}" in measurements for level in LEVELS)
+    ]
+    return table(["Architecture", *LEVELS], rows)
+
+
+def _cell(level: str, outcome: dict[str, Any]) -> str:
     """Only level "safe" lists what autotuning chose, since "fast" includes it."""
-    level, outcome = entry
     names = [name for name in outcome["applied"] if (name in _TIMED) == (level == "safe")]
     return "**fails**" if outcome["faults"] else ", ".join(names) or "none"

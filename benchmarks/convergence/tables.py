@@ -1,0 +1,78 @@
+"""The suite's tables, made of a record's measurements."""
+
+import inspect
+import math
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from benchmarks.convergence import KINDS, arms, held_out
+from benchmarks.harness import table
+from benchmarks.whole_runs import spread
+from sooner.methods import REGISTRY
+from sooner.methods.fewer_steps.advice import share_of_usual_steps
+
+Runs = list[dict[str, Any]]
+
+HELD_OUT = [name for name, kind in KINDS.items() if kind.train.__module__ == held_out.__name__]
+_FAST_ONLY = [name for name, method in REGISTRY.items() if method.levels == ("fast",)]
+
+
+def _runs(name: str, arm: str, measurements: dict[str, Any]) -> Runs:
+    return [measurements[f"{name}/{arm}/{seed}"] for seed in range(KINDS[name].seeds)]
+
+
+def _scores(runs: Runs) -> list[float]:
+    return [run["score"] for run in runs]
+
+
+def _spread(runs: Runs) -> str:
+    size = abs(statistics.fmean(_scores(runs)))
+    if not 0 < size < math.inf:
+        return str(size)
+    return spread(_scores(runs), max(0, 3 - math.floor(math.log10(size))))
+
+
+def _applied(runs: Runs) -> list[str]:
+    return [name for name in _FAST_ONLY if any(name in run["applied"] for run in runs)]
+
+
+def _row(name: str, measurements: dict[str, Any]) -> list[str]:
+    kind = KINDS[name]
+    plain, safe, fast = (_runs(name, arm, measurements) for arm in arms.ARMS)
+    return [
+        kind.title,
+        f"{kind.metric} {'↑' if kind.goal == 'max' else '↓'}",
+        *map(_spread, (plain, safe, fast)),
+        f"{sum('bfloat16' in run['applied'] for run in safe)} of {kind.seeds}",
+        arms.verdict(_scores(safe), _scores(plain), kind.goal),
+        arms.verdict(_scores(fast), _scores(safe), kind.goal),
+        ", ".join(_applied(fast)).replace("_", " ") or "nothing",
+    ]
+
+
+def at_equal_steps(names: Iterable[str], measurements: dict[str, Any]) -> str:
+    headings = ["Loop", "Score", "Plain", '"safe"', '"fast"', "Seeds in bfloat16"]
+    headings += ['"safe" against plain', '"fast" against "safe"', '"fast" applied']
+    return table(headings, [_row(name, measurements) for name in names])
+
+
+def usual_and_advised_steps(name: str, measurements: dict[str, Any]) -> tuple[int, int] | None:
+    """For a loop whose length can be set, and which the report advises to shorten."""
+    usual = inspect.signature(KINDS[name].train).parameters.get("steps")
+    if usual is None:
+        return None
+    share = share_of_usual_steps(_applied(_runs(name, "fast", measurements)), usual.default)
+    return (usual.default, round(share * usual.default)) if share < 1 else None
+
+
+def at_advised_steps(names: Iterable[str], measurements: dict[str, Any]) -> str:
+    rows = []
+    for name in names:
+        if lengths := usual_and_advised_steps(name, measurements):
+            kind, (usual, advised) = KINDS[name], lengths
+            plain = _runs(name, "plain", measurements)
+            shorter = _runs(name, f"fast in {advised} steps", measurements)
+            verdict = arms.verdict(_scores(shorter), _scores(plain), kind.goal)
+            rows.append([kind.title, usual, _spread(plain), advised, _spread(shorter), verdict])
+    return table(["Loop", "Steps", "Plain", "Advised steps", '"fast"', "Against plain"], rows)
