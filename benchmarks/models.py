@@ -133,3 +133,13 @@ class GPT(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.tokens(x) + self.positions(torch.arange(x.shape[1], device=x.device))
         return self.head(self.norm(self.blocks(x)))
+
+
+class ByteMLP(nn.Sequential):
+    """Predicts the byte that follows 16 others, after Bengio et al. (2003)."""
+
+    def __init__(self, width: int = 128, layers: int = 4) -> None:
+        super().__init__(nn.Embedding(256, width // 16), nn.Flatten())
+        for _ in range(layers):
+            self.extend([nn.Linear(width, width), nn.GELU()])
+        self.append(nn.Linear(width, 256))

@@ -59,14 +59,17 @@ class Text:
     length: int
     scored_windows: int
     tokenizer: str | None = None
+    # Whether only the token after the whole window is predicted.
+    has_one_target: bool = False
     goal = "min"
 
-    def batches(self, options: Options, size: int, seed: int) -> Batches:
-        return text_windows(self._tokens("train"), size, self.length, seed)
+    def batches(self, options: Options, size: int, seed: int, split: str = "train") -> Batches:
+        windows = text_windows(self._tokens(split), size, self.length, seed)
+        return ((x, y[:, -1]) for x, y in windows) if self.has_one_target else windows
 
     def score(self, model: nn.Module, options: Options, split: str) -> float:
         count = 8 if options.quick else self.scored_windows
-        x, y = next(text_windows(self._tokens(split), count, self.length, seed=0))
+        x, y = next(self.batches(options, count, 0, split))
         losses = [
             models.loss_of(model(inputs.to(options.device)), targets.to(options.device))
             for inputs, targets in zip(x.split(8), y.split(8), strict=True)
@@ -136,6 +139,8 @@ TASKS = {
     "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65, "Composer"),
     "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.65),
     "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
+    "gpt-long": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 3200, 0.55),
+    "dense": Task(models.ByteMLP, adamw, 8e-3, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
