@@ -42,7 +42,7 @@ _SUITES = {
     "fault-tolerance": ("lost_node",),
 }
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
-# By a table's name: what makes it, and the records whose measurements that gets.
+# By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
     **{
         suite: (partial(_printed_by, suite), record)
@@ -64,6 +64,7 @@ TABLES: dict[str, tuple[Any, ...]] = {
         name: (partial(fine_tuning.time_to_quality, name), "fine-tuning-xeon")
         for name in fine_tuning.RACES
     },
+    "minilm, long": (fine_tuning.long_run, "fine-tuning-xeon", "fine-tuning-epyc"),
     "fine-tuning steps": (fine_tuning.step_times, "fine-tuning-xeon"),
     "held-out fine-tuning": (fine_tuning.held_out, "fine-tuning-xeon"),
 }

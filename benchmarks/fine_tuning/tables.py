@@ -22,14 +22,6 @@ RACES = {
             EQUAL_TIME: Recipe("grouped", 85, *_HEAD),
         },
     ),
-    "minilm, long": (
-        "minilm",
-        {
-            TUNED: Recipe("tuned", 1500, 3e-4),
-            EXPERT: Recipe("grouped", 450, *_HEAD),
-            FAST: Recipe("fast", 450, 3e-4),
-        },
-    ),
     "lora": (
         "lora",
         {
@@ -40,6 +32,13 @@ RACES = {
         },
     ),
 }
+_LONG_REFERENCE, _LONG_EXPERT = Recipe("tuned", 1500, 3e-4), Recipe("grouped", 450, *_HEAD)
+_LONG_RUNS = [
+    (EXPERT, _LONG_EXPERT),
+    (EXPERT, Recipe("grouped", 330, *_HEAD)),
+    (FAST, Recipe("fast", 300, 3e-4)),
+    (FAST, Recipe("fast", 220, 3e-4)),
+]
 # The steps, the learning rate, and the expert's steps in the time of "fast".
 _HELD_OUT = {"tagging": (80, 1e-4, 117), "t5": (60, 3e-4, 92), "contrastive": (80, 5e-5, 138)}
 _STEP_ROWS = {"tuned": TUNED, "grouped": EXPERT, "flattened": "TRL's `padding_free`"}
@@ -78,6 +77,19 @@ def time_to_quality(name: str, measurements: dict[str, Any]) -> str:
         )
     headings = ["Arm", "Learning rate", "Steps", "Seeds", "Seconds", "Sooner than tuned"]
     return table([*headings, f"Validation {unit}", f"Test {unit}"], rows)
+
+
+def long_run(measurements: dict[str, Any]) -> str:
+    """The reference ran on another processor, so it gives its scores and no time."""
+    (expert,), rows = _runs(measurements, "minilm", _LONG_EXPERT), []
+    for label, recipe in [(TUNED, _LONG_REFERENCE), *_LONG_RUNS]:
+        (run,) = _runs(measurements, "minilm", recipe)
+        times = [f"{run['seconds']:.0f}", f"{expert['seconds'] / run['seconds']:.1f}×"]
+        scores = [f"{run[split]:.1f}" for split in ("validation", "test")]
+        cells = [label, _learning_rates(recipe), recipe.steps]
+        rows.append([*cells, *(["", ""] if label == TUNED else times), *scores])
+    headings = ["Arm", "Learning rate", "Steps", "Seconds", "Sooner than the expert's 450 steps"]
+    return table([*headings, "Validation (%)", "Test (%)"], rows)
 
 
 def step_times(measurements: dict[str, Any]) -> str:
