@@ -13,6 +13,7 @@ from benchmarks.convergence import KINDS
 from benchmarks.convergence import tables as convergence
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
+from benchmarks.ideas import tables as ideas
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -41,6 +42,7 @@ _SUITES = {
     "autotuning-xeon": ("autotuning",),
     "fault-tolerance": ("lost_node",),
 }
+_LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
@@ -53,13 +55,14 @@ TABLES: dict[str, tuple[Any, ...]] = {
     "trainers without bfloat16": (partial(_printed_by, "trainers"), "xeon-float32"),
     "quality": (partial(quality.summary, left_out="fast"), "epyc-bfloat16", "epyc-float32"),
     "failures": (failures.summary, "fault-tolerance"),
+    **{name: (partial(ideas.trials, name), "ideas") for name in ideas.ROWS},
     "zoo": (zoo.summary, "epyc-bfloat16"),
-    "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), "convergence"),
+    "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), *_LOOPS),
     "held-out convergence": (
         partial(convergence.at_equal_steps, convergence.HELD_OUT),
-        "convergence",
+        *_LOOPS,
     ),
-    "advised steps": (partial(convergence.at_advised_steps, KINDS), "convergence"),
+    "advised steps": (partial(convergence.at_advised_steps, KINDS), *_LOOPS),
     **{
         name: (partial(fine_tuning.time_to_quality, name), "fine-tuning-xeon")
         for name in fine_tuning.RACES

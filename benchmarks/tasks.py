@@ -140,7 +140,7 @@ TASKS = {
     "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.65),
     "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
     "gpt-long": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 3200, 0.55),
-    "dense": Task(models.ByteMLP, adamw, 8e-3, Text(16, 2**16, None, True), 1024, 2000, 0.6),
+    "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),

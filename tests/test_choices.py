@@ -151,11 +151,11 @@ def test_where_nothing_is_known_to_help_it_is_safe_and_says_so(make, x, loss, op
 def test_the_choice_follows_the_whole_update_and_no_stray_call():
     tokens, chosen = TOKENS[:, :16], {}
     for name, parts in (("whole", 1), ("accumulated", 8), ("after a stray call", 1)):
-        loop = Loop(GPT(16, 2, 2))
+        loop = Loop(GPT(16, 2, 2), total_steps=399)
         if "stray" in name:
             loop.model(tokens[:1, :2])
         chosen[name] = "muon" in loop.train(tokens, parts=parts)
-    chosen["one part alone"] = "muon" in Loop(GPT(16, 2, 2)).train(tokens[:1])
+    chosen["one part alone"] = "muon" in Loop(GPT(16, 2, 2), total_steps=399).train(tokens[:1])
     assert list(chosen.values()) == [True, True, True, False]
 
 

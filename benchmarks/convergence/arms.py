@@ -11,6 +11,8 @@ from torch import nn
 import sooner
 from benchmarks.convergence import KINDS
 from benchmarks.convergence.rounding import quick_bfloat16
+from sooner.methods.fewer_steps.advice import muon_interval_of
+from sooner.run import runtime_behind
 
 ARMS = ("plain", "safe", "fast")
 _CONFIDENCE = 0.95
@@ -42,7 +44,8 @@ def run(
     try:
         with quick_bfloat16():
             score = KINDS[name].train(boost, *[steps] if steps else [])
-        return {"score": score, "applied": sorted(applied)}
+        interval = muon_interval_of([m for run in runs for m in runtime_behind(run).methods])
+        return {"score": score, "applied": sorted(applied), "muon_interval": interval}
     finally:
         for boosted in runs:
             boosted.remove()

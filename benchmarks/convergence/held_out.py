@@ -19,6 +19,7 @@ from benchmarks.convergence.kinds import (
     windows,
 )
 from benchmarks.models import GPT, TransformerBlock, loss_of
+from benchmarks.peers import import_peer
 
 _PADDING, _START, _WORDS = 0, 1, 16
 
@@ -133,3 +134,38 @@ def gpt_many_epochs(boost: Boost) -> float:
             update(optimizer, loss_of(model(pages[0][rows]), pages[1][rows]))
     x, y = windows(text("test"), 256, 32, seed=0)
     return loss_of(predict(model, x), y).item()
+
+
+def _hugging_face_run(boost: Boost, model: nn.Module, steps: int, batch_size: int) -> float:
+    """With the schedule and the clipping of `Trainer`."""
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    schedule = import_peer("transformers").get_linear_schedule_with_warmup
+    scheduler = schedule(optimizer, steps // 10, steps)
+    boost(model, optimizer, steps)
+    for _ in range(steps):
+        x, y = windows(text("train"), batch_size, 32)
+        update(optimizer, loss_of(model(x), y), clip=1.0)
+        scheduler.step()
+    x, y = windows(text("test"), 256, 32, seed=0)
+    return loss_of(predict(model, x), y).item()
+
+
+@kind("GPT-2 from Hugging Face, with tied embeddings", "loss", "min")
+def gpt2(boost: Boost, steps: int = 200) -> float:
+    library = import_peer("transformers")
+    tokens = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0}
+    sizes = library.GPT2Config(n_positions=64, n_embd=48, n_layer=2, n_head=2, **tokens)
+    return _hugging_face_run(boost, library.GPT2LMHeadModel(sizes), steps, 12)
+
+
+@kind("Llama from Hugging Face, on batches of three", "loss", "min")
+def llama_small_batch(boost: Boost, steps: int = 600) -> float:
+    library = import_peer("transformers")
+    sizes = library.LlamaConfig(
+        vocab_size=256,
+        hidden_size=48,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    return _hugging_face_run(boost, library.LlamaForCausalLM(sizes), steps, 3)

@@ -45,6 +45,19 @@ def gpt_open_ended(boost: Boost) -> float:
     return _loss_on(model, text("test"))
 
 
+@kind("GPT on batches of two short texts", "loss", "min")
+def gpt_small_batch(boost: Boost, steps: int = 600) -> float:
+    model = GPT(32, 2, 2)
+    optimizer = torch.optim.AdamW(model.parameters(), 6e-3)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=steps)
+    boost(model, optimizer, steps)
+    for _ in range(steps):
+        x, y = windows(text("train"), 2, _LENGTH)
+        update(optimizer, loss_of(model(x), y), clip=1.0)
+        scheduler.step()
+    return _loss_on(model, text("test"))
+
+
 @functools.cache
 def _pretrained_gpt() -> GPT:
     """Trained on text that runs backwards."""

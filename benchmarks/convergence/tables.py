@@ -62,7 +62,8 @@ def usual_and_advised_steps(name: str, measurements: dict[str, Any]) -> tuple[in
     usual = inspect.signature(KINDS[name].train).parameters.get("steps")
     if usual is None:
         return None
-    share = share_of_usual_steps(_applied(_runs(name, "fast", measurements)), usual.default)
+    runs = _runs(name, "fast", measurements)
+    share = share_of_usual_steps(_applied(runs), usual.default, runs[0].get("muon_interval", 1))
     return (usual.default, round(share * usual.default)) if share < 1 else None
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from sooner.autotune.autotuner import Autotuner
 from sooner.autotune.method import Autotuned
 from sooner.methods import Loader
-from sooner.methods.fewer_steps.advice import share_of_usual_steps
+from sooner.methods.fewer_steps.advice import muon_interval_of, share_of_usual_steps
 from sooner.runtime.core import Runtime, all_runtimes
 from sooner.runtime.events import StepTimes
 
@@ -153,6 +153,7 @@ def _fewer_steps(runtime: Runtime, level: str) -> str:
     if level != "fast":
         return 'level "fast" may need fewer steps; sooner compare can check that'
     applied = [method.name for method in runtime.methods if method.applied]
-    if (share := share_of_usual_steps(applied, runtime.budget.expected_updates)) < 1:
+    updates, interval = runtime.budget.expected_updates, muon_interval_of(runtime.methods)
+    if (share := share_of_usual_steps(applied, updates, interval)) < 1:
         return f"try {share:.0%} of your usual steps for the same quality; that is an estimate"
     return "check with sooner compare whether a shorter run reaches the same score"

@@ -19,6 +19,8 @@ class Architecture:
     is_convolutional: bool
     is_transformer: bool
     has_norms: bool
+    # Whether it looks its inputs up in an embedding.
+    reads_tokens: bool
     # Whether its last layer gives a value for each pixel.
     is_dense: bool
     # Whether those pixels are its input's: so in a denoiser, but in neither half of a GAN.
@@ -43,6 +45,7 @@ class Architecture:
             is_convolutional=is_feedforward and 2 * in_kernels > flops,
             is_transformer=is_feedforward and attends,
             has_norms=bool(norm_layers(trace)),
+            reads_tokens=any(op.name == "embedding" and op.from_input for op in trace.ops),
             is_dense=bool(sizes),
             keeps_image_size=not inputs.isdisjoint(sizes),
             flops=flops,

@@ -14,6 +14,8 @@ _RESHAPES = {"view", "reshape", "permute", "transpose", "unflatten", "unsqueeze"
 _RESHAPES |= {"contiguous", "flatten", "rearrange", "to"}
 _SPLITS = {"split", "chunk", "unbind", "getitem", "tensor_split", "narrow", "select"}
 _LOOKUPS = {"embedding", "embedding_bag"}
+_SUMS = {"add", "iadd", "add_"}
+_LEAST_POSITIONS = 8
 
 
 @dataclass
@@ -77,13 +79,32 @@ def normalized_embeddings(trace: Trace) -> list[nn.Parameter]:
     return list(dict.fromkeys(weight for op, weight in lookups if _sums_into_norm(op)))
 
 
+def position_tables(trace: Trace) -> list[nn.Parameter]:
+    """Normalized embeddings that give a row to each place of a sequence, whatever it holds."""
+    tables = [
+        table
+        for op, table, _ in linear_maps(trace)
+        if op.name == "embedding" and not op.from_input and _sums_into_norm(op)
+        # A table of segments is looked up in the same way, but has too few rows.
+        if len(table) >= max(_LEAST_POSITIONS, math.prod(op.shape[-2:-1]))
+        if _is_added_to_input(op)
+    ]
+    return list(dict.fromkeys(tables))
+
+
+def _is_added_to_input(op: Op) -> bool:
+    while len(op.users) == 1 and op.users[0].name in _RESHAPES:
+        op = op.users[0]
+    return any(user.name in _SUMS and user.from_input for user in op.users)
+
+
 def _sums_into_norm(op: Op) -> bool:
     while not any(user.name in _TOKEN_NORMS for user in op.users):
         if len(op.users) != 1:
             return False
         op = op.users[0]
         # An addition with one traced input adds a fixed table, which would drown smaller rows.
-        is_learnt_sum = op.name in ("add", "iadd", "add_") and len(op.inputs) == 2
+        is_learnt_sum = op.name in _SUMS and len(op.inputs) == 2
         if not (is_learnt_sum or op.name in _RESHAPES or op.name == "dropout"):
             return False
     return True

@@ -35,6 +35,10 @@ class PeakLearningRate:
         # The updates seen, and how many it took to reach the highest rate.
         self._seen = self._climb = 0
 
+    @property
+    def is_climbing(self) -> bool:
+        return self._climbing
+
     def follow(self, indices: Sequence[int] | None = None) -> float:
         """Take note of the present rates, of all groups or of these, and return the peak."""
         groups = self._optimizer.param_groups

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
+from sooner.methods.fewer_steps.muon import Muon
 from sooner.runtime.method import Method
 
 # A run that is too short loses quality, and one that is too long only time. So each share lies
@@ -13,13 +14,16 @@ _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
 _WITH_SOLVED_HEAD, _SHORT_FINE_TUNING = 0.8, 400
 
 
-def share_of_usual_steps(applied: Collection[str], updates: float | None) -> float:
+def share_of_usual_steps(
+    applied: Collection[str], updates: float | None, muon_interval: int = 1
+) -> float:
     """An estimate of how long a run with these methods must be to match a plain one."""
     if "solved_head" in applied:
         return _WITH_SOLVED_HEAD if (updates or math.inf) <= _SHORT_FINE_TUNING else 1.0
     if "muon" not in applied:
         return _OTHERWISE if "norm_tuning" in applied else 1.0
-    if "schedule" in applied:  # the loop has none, so Muon may take smaller steps
+    # Muon takes smaller steps in a loop without a schedule, and fewer with an interval.
+    if "schedule" in applied or muon_interval > 1:
         return _OTHERWISE
     is_cheaper = "resizing" in applied or "progressive_freezing" in applied
     share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
@@ -28,11 +32,15 @@ def share_of_usual_steps(applied: Collection[str], updates: float | None) -> flo
     return math.ceil(round(20 * (share + faded * (_OTHERWISE - share)), 6)) / 20
 
 
+def muon_interval_of(methods: Sequence[Method]) -> int:
+    return max((method.interval for method in methods if isinstance(method, Muon)), default=1)
+
+
 def advice_on_steps(methods: Sequence[Method]) -> list[str]:
     own = [method for method in methods if method.levels == ("fast",)]
     applied = [method.name for method in own if method.applied]
     updates = own[0].context.budget.expected_updates if own else None
-    if (share := share_of_usual_steps(applied, updates)) < 1:
+    if (share := share_of_usual_steps(applied, updates, muon_interval_of(own))) < 1:
         return [
             f"For your usual quality, try {share:.0%} of your usual steps, with the schedule "
             "fitted to them. That is a cautious estimate from other models, not a measurement of "

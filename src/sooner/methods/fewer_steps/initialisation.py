@@ -1,14 +1,15 @@
-"""Scales down two things that default initialisation makes too large."""
+"""Gives fresh weights a better start than default initialisation does."""
 
+import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sooner.graph.blocks import branch_scales
 from sooner.graph.freshness import sign_of_training
-from sooner.graph.roles import normalized_embeddings
+from sooner.graph.roles import normalized_embeddings, position_tables
 from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
 from sooner.runtime.dry_run import DryRun
@@ -16,6 +17,8 @@ from sooner.runtime.events import Call, Update
 from sooner.runtime.method import Stage
 
 _BRANCH_SCALE, _EMBEDDING_SCALE = 0.2, 0.1
+# Over the size of the noise that they replace.
+_SINUSOID_SCALE = 2
 
 
 class Initialisation(RuleBased):
@@ -23,6 +26,7 @@ class Initialisation(RuleBased):
 
     It acts at the first training pass, so that it sees weights that were loaded after `boost`.
     The automatic choice waits for that update's loss, and acts just before the weights move.
+    It also turns a learnt table of positions into sinusoids.
     """
 
     name = "initialisation"
@@ -36,6 +40,7 @@ class Initialisation(RuleBased):
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._scales, self._embeddings = branch_scales(trace), normalized_embeddings(trace)
+        self._positions = position_tables(trace) if self.is_automatic else []
         # Asked before any weight changes, so that the verdict is on the user's own.
         self._is_pretrained = self.context.is_pretrained
         self._has_plan = True
@@ -52,7 +57,7 @@ class Initialisation(RuleBased):
             self._act()
 
     def _act(self) -> None:
-        if reason := self._obstacle() or self._shrink():
+        if reason := self._obstacle() or self._initialise():
             self.stand_aside(reason)
         self._outcome = (bool(self.applied), self.detail)
 
@@ -63,23 +68,27 @@ class Initialisation(RuleBased):
         return None
 
     @torch.no_grad()
-    def _shrink(self) -> str | None:
+    def _initialise(self) -> str | None:
         trained = self.context.trained_parameters()
         scales = [p for p in self._scales if p in trained and bool((p == 1).all())]
         tables = [p for p in self._embeddings if p in trained and _has_unit_variance(p)]
+        positions = [p for p in self._positions if p in trained and p.std() > 0]
         # Small scales harm a run that stops at a high learning rate.
         if scales and self.is_automatic and not self._own_schedule.is_planned:
-            if not tables:
+            if not (tables or positions):
                 return "it shrinks residual branches only in a loop with a scheduler"
             scales = []
-        if not scales and not tables:
+        if not (scales or tables or positions):
             return "no residual branch ends in a norm at scale 1, and no embedding has variance 1"
         for parameters, factor in ((scales, _BRANCH_SCALE), (tables, _EMBEDDING_SCALE)):
             for parameter in parameters:
                 parameter.mul_(factor)
+        for table in positions:
+            table.copy_(_sinusoids(*table.shape) * (_SINUSOID_SCALE * float(table.std())))
         notes = {
             f"residual branches start at scale {_BRANCH_SCALE}": len(scales),
             f"embeddings start at {_EMBEDDING_SCALE} of their size": len(tables),
+            "table of positions starts as sinusoids": len(positions),
         }
         self.report_applied("; ".join(f"{count} {note}" for note, count in notes.items() if count))
         return None
@@ -102,3 +111,10 @@ class Initialisation(RuleBased):
 
 def _has_unit_variance(table: nn.Parameter) -> bool:
     return bool(0.8 < table.float().std() < 1.2)
+
+
+def _sinusoids(positions: int, width: int) -> Tensor:
+    """Of mean square 1, with wavelengths from four positions to four times the table's length."""
+    frequencies = torch.logspace(0, -1, math.ceil(width / 2), base=positions) * math.pi / 2
+    angles = torch.arange(positions)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], 1)[:, :width] * math.sqrt(2)

@@ -47,6 +47,8 @@ _MOMENTUM = 0.8
 _ADAM_STEP = 0.2
 # For the automatic choice: below this share of the leading rate, a group's own steps are larger.
 _LEAST_SHARE = 0.05
+# For the automatic choice: in a transformer, Muon warms up this many times as fast as the schedule.
+_WARM_UP_STEEPNESS = 8
 # On a CPU, smaller matrices take about half as long in float32 as in bfloat16.
 _LEAST_BFLOAT16_SIDE = 128
 
@@ -73,6 +75,8 @@ class Muon(InsideOptimizer):
     def set_up(self) -> None:
         super().set_up()
         self._weights: dict[Tensor, Weight] = {}
+        # Hidden weights move once in this many updates. Their momentum follows every gradient.
+        self.interval = 1
         self.enter_optimizer((SGD, Adam), "SGD, Adam and AdamW")
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
@@ -90,6 +94,7 @@ class Muon(InsideOptimizer):
         self.report_applied(
             f"{len(self._weights)} tensors, {share:.0%} of the trained parameters; "
             f"orthogonalized in {' and '.join(sorted(dtypes)).replace('torch.', '')}"
+            + self._note_on_interval()
         )
         return None
 
@@ -106,12 +111,24 @@ class Muon(InsideOptimizer):
         mean = sum(sizes) / max(1, sum(map(bool, sizes)))
         return [index for index, size in enumerate(sizes) if size >= mean / 4]
 
+    def objection_to_loop(self, update: Update) -> str | None:
+        reason = super().objection_to_loop(update)
+        self.interval = self._survey.muon_interval
+        self._planned_detail += self._note_on_interval()
+        return reason
+
+    def _note_on_interval(self) -> str:
+        note = f"; once in {self.interval} updates, since the batch is small"
+        return note if self.interval > 1 else ""
+
     def before_update(self, update: Update, optimizer: Optimizer) -> None:
         super().before_update(update, optimizer)
         if not self.applied:
             return
         groups, peak = optimizer.param_groups, self._peak.follow(self._leading_groups)
         leading = max(learning_rate_of(groups[index]) for index in self._leading_groups)
+        if self._peak.is_climbing and self.architecture and self.architecture.is_transformer:
+            peak = max(leading, peak / _WARM_UP_STEEPNESS)
         with torch.autocast(next(iter(self._weights)).device.type, enabled=False):
             for group in groups:
                 learning_rate = learning_rate_of(group)
@@ -124,7 +141,10 @@ class Muon(InsideOptimizer):
 
     def _step(self, stacks: list[Stack], group: Group, learning_rate: float, peak: float) -> None:
         batch = [parameter for stack in stacks for parameter in stack.parameters]
-        momenta = advance_momentum(self._optimizer, group, batch, self.momentum)
+        momentum = self.momentum ** (1 / self.interval)
+        momenta = advance_momentum(self._optimizer, group, batch, momentum)
+        if (self.context.updates + 1) % self.interval:
+            return
         directions = self._directions(stacks, momenta)
         if not learning_rate:
             return
@@ -143,7 +163,8 @@ class Muon(InsideOptimizer):
             steps += stack.own_parts(direction.mul_(size))
             decaying += stack.parameters
         if decaying and group["weight_decay"]:
-            torch._foreach_mul_(local_parts(decaying), 1 - learning_rate * group["weight_decay"])
+            kept = (1 - learning_rate * group["weight_decay"]) ** self.interval
+            torch._foreach_mul_(local_parts(decaying), kept)
         torch._foreach_addcmul_(local_parts(batch), steps, self._movable(batch))
 
     def _movable(self, batch: list[Tensor]) -> list[Tensor]:
@@ -187,4 +208,18 @@ class Muon(InsideOptimizer):
             is_planned = self._own_schedule.is_planned
             stretch, least = _PLANNED_HORIZON if is_planned else _OPEN_HORIZON
             length = min(budget.expected_updates or math.inf, max(stretch * budget.updates, least))
-        return float(usual * (max(length, _USUAL_UPDATES / 2) / _USUAL_UPDATES) ** _LENGTH_EXPONENT)
+        steps = max(length / self.interval, _USUAL_UPDATES / 2)
+        return float(usual * (steps / _USUAL_UPDATES) ** _LENGTH_EXPONENT)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"interval": self.interval} if self.interval > 1 else {})
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        super().check_state(state)
+        interval = state.get("interval", 1)
+        if not isinstance(interval, int) or interval < 1:
+            raise KeyError(self.name)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.interval = state.get("interval", 1) if self.is_automatic else 1

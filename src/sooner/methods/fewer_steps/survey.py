@@ -17,6 +17,9 @@ from sooner.runtime.context import Context
 from sooner.runtime.events import Backward, Batch, Update
 
 _MOST_EXTRA_FLOPS = 0.5
+# Where it would cost a language model more, Muon steps once in this many updates. That needs a
+# run of some length.
+_SMALL_BATCH_INTERVAL, _LEAST_UPDATES_FOR_INTERVAL = 4, 400
 # In a shorter run, a fresh convolutional network ended worse with Muon than without.
 _LEAST_UPDATES = 50
 _OTHER_MODEL = "it has shown a gain in convolutional networks and transformers only"
@@ -34,6 +37,7 @@ class Survey:
         self._context = context
         self._trace: Trace | None = None
         self._objectives: set[Objective] = set()
+        self.muon_interval = 1
 
     @property
     def has_seen_model(self) -> bool:
@@ -71,9 +75,15 @@ class Survey:
         if not all(is_known for is_known, _ in everyone):
             return _OTHER_LOSS
         extra = self._muon_flops / max(1, sum(flops for _, flops in everyone))
-        if extra > _MOST_EXTRA_FLOPS:
+        if extra > _MOST_EXTRA_FLOPS and self._allows_interval():
+            self.muon_interval = _SMALL_BATCH_INTERVAL
+        if extra / self.muon_interval > _MOST_EXTRA_FLOPS:
             return f"with so small a batch, Muon would add {extra:.0%} to an update's arithmetic"
         return None
+
+    def _allows_interval(self) -> bool:
+        model, length = self.architecture, self._context.budget.total_steps or 0
+        return model.is_transformer and model.reads_tokens and length >= _LEAST_UPDATES_FOR_INTERVAL
 
     def _known_objectives(self) -> set[Objective]:
         model, known = self.architecture, {Objective.CROSS_ENTROPY}
