@@ -19,4 +19,4 @@ def run(results: Results, options: Options) -> str:
     rate, seed = options.rate or task.rate, options.seeds[0]
     runs = results.measure(f"ablation/seed {seed}", train, _TASK, arms, options, rate, seed)
     rows = [[label, f"{run['seconds']:.0f}", f"{run['test']:.1f}"] for label, run in runs.items()]
-    return table([f"{steps} steps", "Seconds", "Test accuracy (%)"], rows)
+    return table([f"{runs['fast']['steps']} steps", "Seconds", "Test accuracy (%)"], rows)

@@ -105,7 +105,8 @@ def summary(measurements: dict[str, Any]) -> str:
     def row(label: str, pairs: list[tuple[float, float]], form: str) -> list[str]:
         columns = (*zip(*pairs, strict=True), [blocks / whole for whole, blocks in pairs])
         spreads = (
-            f"{statistics.fmean(values):{f}} ({min(values):{f}} to {max(values):{f}})"
+            f"{statistics.fmean(values):{f}}"
+            + f" ({min(values):{f}} to {max(values):{f}})" * (len(values) > 1)
             for values, f in zip(columns, (form, form, ".0%"), strict=True)
         )
         return [label, *spreads]

@@ -160,3 +160,21 @@ def summary(measurements: dict[str, Any]) -> str:
         "Batches a second, calm",
     ]
     return table([*headings, "With kills", "Share"], rows)
+
+
+def soak_summary(measurements: dict[str, Any]) -> str:
+    """Of a record that tests/soak.py wrote."""
+    kinds: dict[str, list[dict[str, Any]]] = {}
+    for job in measurements["jobs"]:
+        kinds.setdefault(job["kind"], []).append(job)
+    rows = [
+        [
+            kind,
+            sum(sum(job["faults"].values()) for job in jobs),
+            *(sum(job[count] for job in jobs) for count in ("restarts", "changes of size")),
+            f"{max(job['largest difference'] for job in jobs):.1g}",
+        ]
+        for kind, jobs in kinds.items()
+    ]
+    counts = ["Faults", "Restarts", "Changes of size"]
+    return table(["Jobs", *counts, "Largest difference of a weight"], rows)

@@ -1,14 +1,14 @@
 """Time to quality of level "fast", beside the arms that a sceptical reader would ask for."""
 
 import dataclasses
-import statistics
 from functools import partial
 from typing import Any
 
 from benchmarks.arms import Arm, best_eager_mix, expert_arms, time_in_turns
-from benchmarks.harness import Options, Results, table
+from benchmarks.harness import Options, Results
+from benchmarks.headline_tables import all_arms, baseline_seconds
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import best_rate, matching_length, spread, train
+from benchmarks.whole_runs import best_rate, matching_length, train
 from sooner.comparing.recipes import EQUAL_TIME
 
 _TORCH_MUON_RATE = 0.02
@@ -99,7 +99,8 @@ class _Row:
             is_first = seed == seeds[0]
             runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
             if is_first:
-                steps = max(2, round(self.steps * runs["fast"]["seconds"] / _baseline(runs)))
+                share = runs["fast"]["seconds"] / baseline_seconds(runs)
+                steps = max(2, round(share * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:
@@ -107,43 +108,7 @@ class _Row:
         return self.results.measure(key, train, self.name, arms, self.options, self.rate, seed)
 
 
-def _baseline(runs: dict[str, Any]) -> float:
-    """The seconds of the faster of tuned and expert."""
-    return min((runs[arm]["seconds"] for arm in ("tuned", "expert") if arm in runs), default=0.0)
-
-
 def run(results: Results, options: Options) -> str:
     for name in options.tasks:
         _Row(name, results, options).measure()
-    return summary(results.measurements)
-
-
-def summary(measurements: dict[str, Any]) -> str:
-    rows = [row for name in TASKS for row in _rows(name, measurements)]
-    headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than expert", "Test score"]
-    return table([*headings, "Peak MiB"], rows)
-
-
-def runs_of(name: str, measurements: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """Each arm's final runs. Those that ran beside a baseline get their `gain` over it."""
-    runs: dict[str, list[dict[str, Any]]] = {}
-    for key, group in measurements.items():
-        if key.startswith(f"headline/{name}/") and "/seed " in key:
-            for label, result in group.items():
-                gain = _baseline(group) / result["seconds"]
-                runs.setdefault(label, []).append({**result, "gain": gain})
-    return runs
-
-
-def _rows(name: str, measurements: dict[str, Any]) -> list[list[Any]]:
-    digits = 1 if TASKS[name].takes_images else 3
-    return [
-        [
-            *(name, label, len(group), group[0]["steps"]),
-            "" if label == EQUAL_TIME else spread([run["seconds"] for run in group], 0),
-            "" if label == EQUAL_TIME else spread([run["gain"] for run in group], 2),
-            spread([run["test"] for run in group], digits),
-            round(statistics.fmean(run["peak_mib"] for run in group)),
-        ]
-        for label, group in runs_of(name, measurements).items()
-    ]
+    return all_arms(results.measurements)

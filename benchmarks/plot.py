@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.headline import runs_of
+from benchmarks.headline_tables import runs_of
 from sooner.comparing.recipes import EQUAL_TIME
 
 _PANELS = {
@@ -16,7 +16,7 @@ _PANELS = {
 }
 _RIVAL = ("#009e73", "D")
 _MARKS = {"fast": ("#d55e00", "*"), "tuned": ("#0072b2", "s"), "plain": ("#222222", "o")}
-_MARKS[EQUAL_TIME] = ("#56b4e9", "v")
+_MARKS |= {"expert": ("#cc79a7", "^"), "safe": ("#e69f00", "P"), EQUAL_TIME: ("#56b4e9", "v")}
 
 
 def draw(measurements: dict[str, Any], path: Path) -> None:
@@ -24,7 +24,7 @@ def draw(measurements: dict[str, Any], path: Path) -> None:
     for axes, (name, (title, score)) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         for label, runs in runs_of(name, measurements).items():
             colour, shape = _MARKS.get(label, _RIVAL)
-            text = {EQUAL_TIME: "tuned, as short as fast"}.get(label, label)
+            text = {EQUAL_TIME: "expert, as short as fast"}.get(label, label)
             times, scores = ([run[key] for run in runs] for key in ("seconds", "test"))
             axes.scatter(
                 times, scores, 110 if label == "fast" else 40, colour, marker=shape, label=text

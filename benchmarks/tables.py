@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import failures, quality, zoo
+from benchmarks import compilation, failures, headline_tables, quality, zoo
 from benchmarks.convergence import KINDS
 from benchmarks.convergence import tables as convergence
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
 from benchmarks.ideas import tables as ideas
+from benchmarks.scripts import jpegs, public
+from benchmarks.tasks import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -38,12 +40,15 @@ def _printed_by(suite: str, measurements: dict[str, Any], paragraph: int = 0) ->
 
 _SUITES = {
     "epyc-float32": ("step_time", "freezing"),
-    "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce", "compare", "trainers"),
+    "epyc-bfloat16": (
+        *("ablation", "traffic", "merge", "large_batch", "dim_reduce", "compare", "trainers"),
+    ),
     "autotuning-xeon": ("autotuning",),
     "fault-tolerance": ("lost_node",),
 }
 _LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
+_UNTUNED = [name for name in headline_tables.TITLES if TASKS[name].is_held_out]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
     **{
@@ -51,6 +56,13 @@ TABLES: dict[str, tuple[Any, ...]] = {
         for record, suites in _SUITES.items()
         for suite in suites
     },
+    "rivals": (headline_tables.beside_rivals, "epyc-bfloat16"),
+    "long run": (partial(headline_tables.beside_tuned, ["resnet-long"]), "epyc-bfloat16"),
+    "untuned": (partial(headline_tables.beside_tuned, _UNTUNED), "epyc-bfloat16", "epyc-float32"),
+    "compilation": (compilation.summary, "compilation-epyc"),
+    "loader": (jpegs.summary, "loader"),
+    "public scripts": (public.summary, "public-scripts"),
+    "soak": (failures.soak_summary, "chaos-soak"),
     "freezing steps": (partial(_printed_by, "freezing", paragraph=1), "epyc-float32"),
     "trainers without bfloat16": (partial(_printed_by, "trainers"), "xeon-float32"),
     "quality": (partial(quality.summary, left_out="fast"), "epyc-bfloat16", "epyc-float32"),

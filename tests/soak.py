@@ -133,7 +133,7 @@ def one_job(number, folder):
 
 
 def soak(record, faults, seconds=math.inf):
-    jobs = json.loads(record.read_text())["jobs"] if record.exists() else []
+    jobs = json.loads(record.read_text())["measurements"]["jobs"] if record.exists() else []
     deadline = time.monotonic() + seconds
     for number in itertools.count(len(jobs)):
         if number * FAULTS_A_JOB >= faults or time.monotonic() > deadline:
@@ -143,7 +143,8 @@ def soak(record, faults, seconds=math.inf):
         jobs.append(one_job(number, folder))
         shutil.rmtree(folder)
         lines = ",\n".join(map(json.dumps, jobs))
-        record.write_text(f'{{"torch": "{torch.__version__}", "jobs": [\n{lines}\n]}}\n')
+        measurements = f'{{"jobs": [\n{lines}\n]}}'
+        record.write_text(f'{{"torch": "{torch.__version__}", "measurements": {measurements}}}\n')
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import table
 from benchmarks.whole_runs import spread
 
-TUNED, EXPERT, EQUAL_TIME, FAST = "Tuned", "Expert", "Equal time", '**"fast"**'
+TUNED, EXPERT, EQUAL_TIME, SAFE, FAST = "Tuned", "Expert", "Equal time", '"safe"', '**"fast"**'
 _HEAD = (3e-4, 6e-2)
 # By a table's name: its workload, and the run of each row.
 RACES = {
@@ -16,7 +16,7 @@ RACES = {
         "minilm",
         {
             TUNED: Recipe("tuned", 400, 6e-4),
-            '"safe"': Recipe("safe", 400, 6e-4),
+            SAFE: Recipe("safe", 400, 6e-4),
             EXPERT: Recipe("grouped", 140, *_HEAD),
             FAST: Recipe("fast", 80, 6e-4),
             EQUAL_TIME: Recipe("grouped", 85, *_HEAD),
@@ -33,10 +33,11 @@ RACES = {
     ),
 }
 _LONG_REFERENCE, _LONG_EXPERT = Recipe("tuned", 1500, 3e-4), Recipe("grouped", 450, *_HEAD)
+_LONG_FAST = Recipe("fast", 300, 3e-4)
 _LONG_RUNS = [
     (EXPERT, _LONG_EXPERT),
     (EXPERT, Recipe("grouped", 330, *_HEAD)),
-    (FAST, Recipe("fast", 300, 3e-4)),
+    (FAST, _LONG_FAST),
     (FAST, Recipe("fast", 220, 3e-4)),
 ]
 # The steps, the learning rate, and the expert's steps in the time of "fast".
@@ -58,24 +59,49 @@ def _learning_rates(recipe: Recipe) -> str:
     return " and ".join(f"{value:g}" for value in recipe[2:] if value)
 
 
+def _reaches(workload: str, runs: list[dict[str, Any]], reference: list[dict[str, Any]]) -> bool:
+    sign = 1 if WORKLOADS[workload].has_accuracy else -1
+    return sign * _mean(runs, "validation") >= sign * _mean(reference, "validation")
+
+
+def beside_expert(measurements: dict[str, Any]) -> dict[str, tuple[dict[str, Any], bool, bool]]:
+    """By title: each arm's runs, whether the score is an accuracy, and whether both reach it."""
+    long = {TUNED: _LONG_REFERENCE, EXPERT: _LONG_EXPERT, FAST: _LONG_FAST}
+    races = {
+        "Fine-tuning MiniLM on Banking77": RACES["minilm"],
+        "The same, to a higher score": ("minilm", long),
+        "LoRA on SmolLM2-135M": RACES["lora"],
+    }
+    rows = {}
+    for title, (workload, recipes) in races.items():
+        runs = {label: _runs(measurements, workload, recipe) for label, recipe in recipes.items()}
+        labels = {EXPERT: "expert", FAST: "fast", SAFE: "safe"}
+        arms = {arm: runs[label] for label, arm in labels.items() if label in runs}
+        is_reached = all(_reaches(workload, runs[label], runs[TUNED]) for label in (EXPERT, FAST))
+        rows[title] = (arms, WORKLOADS[workload].has_accuracy, is_reached)
+    return rows
+
+
 def time_to_quality(name: str, measurements: dict[str, Any]) -> str:
     workload, recipes = RACES[name]
-    tuned, rows = _runs(measurements, workload, recipes[TUNED]), []
-    sign = 1 if WORKLOADS[workload].has_accuracy else -1
+    tuned, expert = (_runs(measurements, workload, recipes[label]) for label in (TUNED, EXPERT))
+    rows = []
     unit, digits = ("(%)", 1) if WORKLOADS[workload].has_accuracy else ("loss", 3)
     for label, recipe in recipes.items():
         runs = _runs(measurements, workload, recipe)
-        gain = f"{_mean(tuned, 'seconds') / _mean(runs, 'seconds'):.1f}×"
-        if sign * _mean(runs, "validation") < sign * _mean(tuned, "validation"):
+        gain = f"{_mean(expert, 'seconds') / _mean(runs, 'seconds'):.2f}×"
+        if not _reaches(workload, expert, tuned):
+            gain = "Not known"
+        if not _reaches(workload, runs, tuned):
             gain = "Score not reached"
-        if label in (TUNED, EQUAL_TIME):
+        if label == EQUAL_TIME:
             gain = ""
         seconds = spread([run["seconds"] for run in runs], 0)
         scores = [spread([run[split] for run in runs], digits) for split in ("validation", "test")]
         rows.append(
             [label, _learning_rates(recipe), recipe.steps, len(runs), seconds, gain, *scores]
         )
-    headings = ["Arm", "Learning rate", "Steps", "Seeds", "Seconds", "Sooner than tuned"]
+    headings = ["Arm", "Learning rate", "Steps", "Seeds", "Seconds", "Sooner than expert"]
     return table([*headings, f"Validation {unit}", f"Test {unit}"], rows)
 
 

@@ -65,13 +65,27 @@ def _train(files: list[Path], arm: str, seed: int) -> dict[str, Any]:
     return figures
 
 
+def _runs(arm: str, measurements: dict[str, Any]) -> list[dict[str, Any]]:
+    return [run for key, run in measurements.items() if key.startswith(f"{arm}/")]
+
+
+def summary(measurements: dict[str, Any]) -> str:
+    plain, rows = [run["batches"] for run in _runs("main process", measurements)], []
+    for arm in _ARMS:
+        runs = _runs(arm, measurements)
+        seconds = [run["seconds"] for run in runs]
+        times = [f"{median(seconds):.2f} s", f"{min(seconds):.2f} to {max(seconds):.2f} s"]
+        rows.append([arm, *times, "Yes" if [run["batches"] for run in runs] == plain else "No"])
+    return table(["Loader", "Median of the seeds", "Range", "Same batches"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scripts.jpegs", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with JPEGs in it")
     parser.add_argument("--out", type=Path, required=True, help="resumed if it exists")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
-    results, runs = Results(arguments.out, describe_machine("cpu")), {arm: [] for arm in _ARMS}
+    results = Results(arguments.out, describe_machine("cpu"))
     with tempfile.TemporaryDirectory() as folder:
         sources = sorted(arguments.data.rglob("*.jpg"))[:_FILES]
         files = [Path(folder, f"{index}.jpg") for index in range(len(sources))]
@@ -80,14 +94,10 @@ def main() -> None:
         _train(files[:32], "sooner", 0)  # imports and kernels
         for seed in arguments.seeds:
             for arm in _ARMS:
-                runs[arm].append(results.measure(f"{arm}/{seed}", _train, files, arm, seed))
-    plain, rows = [run["batches"] for run in runs["main process"]], []
-    for arm, own in runs.items():
-        seconds = [run["seconds"] for run in own]
-        spread = f"{median(seconds):.2f} s ({min(seconds):.2f}–{max(seconds):.2f})"
-        rows.append([arm, spread, "yes" if [run["batches"] for run in own] == plain else "no"])
-    print(table(["Loader", "Whole run", "Same batches"], rows))
-    print(*(f"{run['summary']}\n{run['loader']['detail']}" for run in runs["sooner"]), sep="\n")
+                results.measure(f"{arm}/{seed}", _train, files, arm, seed)
+    print(summary(results.measurements))
+    for run in _runs("sooner", results.measurements):
+        print(run["summary"], run["loader"]["detail"], sep="\n")
 
 
 if __name__ == "__main__":

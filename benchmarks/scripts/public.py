@@ -123,7 +123,8 @@ def _row(name: str, pairs: list[dict[str, Any]]) -> list[str]:
 
     def score(arm: str) -> str:
         scores = values(arm, "score")
-        return f"{fmean(scores):.4g}" + (f" ± {stdev(scores):.2g}" if scores[1:] else "")
+        deviation = f" ± {float(f'{stdev(scores):.2g}'):g}" if scores[1:] else ""
+        return f"{fmean(scores):.4g}{deviation}"
 
     def difference(key: str) -> float:
         return median(pair["boosted"][key] - pair["plain"][key] for pair in pairs)
@@ -131,15 +132,23 @@ def _row(name: str, pairs: list[dict[str, Any]]) -> list[str]:
     gain = median(p["plain"]["update_seconds"] / p["boosted"]["update_seconds"] for p in pairs)
     stated = median(1 + sum(g - 1 for g in gains) for gains in values("boosted", "stated_gains"))
     return [
-        name,
+        f"`{SCRIPTS[name].file}`",
         f"{median(values('plain', 'seconds')):.1f} s",
         *(f"{difference(key):+.2f} s" for key in ("seconds", "until_first_update")),
         f"{gain:.2f}×",
         f"{stated:.2f}×",
         score("plain"),
         score("boosted"),
-        ", ".join(dict.fromkeys(m for applied in values("boosted", "applied") for m in applied)),
     ]
+
+
+def summary(measurements: dict[str, Any]) -> str:
+    pairs: dict[str, list[dict[str, Any]]] = {}
+    for key, pair in measurements.items():
+        pairs.setdefault(key.partition("/")[0], []).append(pair)
+    times = ["Plain run", "Whole run", "First update", "Update gain", "Stated"]
+    rows = [_row(name, pairs[name]) for name in SCRIPTS if name in pairs]
+    return table(["Script", *times, "Plain score", "Boosted score"], rows)
 
 
 def main() -> None:
@@ -152,15 +161,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", choices=range(10), default=[1, 2, 3])
     arguments = parser.parse_args()
     results = Results(arguments.out, {**describe_machine("cpu"), "threads": 1})
-    rows = []
     with tempfile.TemporaryDirectory() as temporary:
         write_inputs(data := Path(arguments.work or temporary).absolute() / "data", arguments.data)
         for name in arguments.only:
             given = (_pair, name, arguments.public.absolute(), data)
-            pairs = [results.measure(f"{name}/{seed}", *given, seed) for seed in arguments.seeds]
-            rows.append(_row(name, pairs))
-    times = ["Plain run", "Boosted", "Until update 1", "Update gain", "Stated"]
-    print(table(["Script", *times, "Plain score", "Boosted score", "Applied"], rows))
+            for seed in arguments.seeds:
+                results.measure(f"{name}/{seed}", *given, seed)
+    print(summary(results.measurements))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,125 @@
+"""The manual's tables of time to quality, made of the headline suite's measurements."""
+
+from statistics import fmean
+from typing import Any
+
+from benchmarks.fine_tuning import tables as fine_tuning
+from benchmarks.harness import table
+from benchmarks.tasks import TASKS
+from benchmarks.whole_runs import spread
+from sooner.comparing.recipes import EQUAL_TIME
+
+Runs = dict[str, list[dict[str, Any]]]
+
+TITLES = {
+    "resnet": "ResNet-20 on CIFAR-10",
+    "resnet-long": "ResNet-20, four times as long",
+    "gpt": "A small GPT",
+    "gpt-long": "The GPT, four times as long",
+    "dense": "A multilayer perceptron",
+    "fine-tune": "Fine-tuning ResNet-18",
+    "densenet": "A small DenseNet",
+    "vit": "A ViT of four layers",
+    "resnet50": "Fine-tuning `microsoft/resnet-50`",
+    "distilgpt2": "Fine-tuning distilgpt2",
+    "smollm2": "Fine-tuning SmolLM2-135M-Instruct",
+}
+_LABELS = {"plain": "Plain", "tuned": "Tuned", "expert": "Expert", "safe": '"safe"'}
+_LABELS |= {"fast": '**"fast"**', EQUAL_TIME: "Equal time", "torch Muon": "`torch.optim.Muon`"}
+
+
+def baseline_seconds(runs: dict[str, Any]) -> float:
+    """The seconds of the faster of tuned and expert."""
+    return min((runs[arm]["seconds"] for arm in ("tuned", "expert") if arm in runs), default=0.0)
+
+
+def runs_of(name: str, measurements: dict[str, Any]) -> Runs:
+    """Each arm's final runs. Those that ran beside a baseline get their `gain` over it."""
+    runs: Runs = {}
+    for key, group in measurements.items():
+        if key.startswith(f"headline/{name}/") and "/seed " in key:
+            for label, result in group.items():
+                gain = baseline_seconds(group) / result["seconds"]
+                runs.setdefault(label, []).append({**result, "gain": gain})
+    return {label: runs[label] for label in {**_LABELS, **runs} if label in runs}
+
+
+def _measured(measurements: dict[str, Any]) -> dict[str, Runs]:
+    return {name: runs for name in TITLES if (runs := runs_of(name, measurements))}
+
+
+def _spread(runs: list[dict[str, Any]], figure: str, digits: int) -> str:
+    return spread([run[figure] for run in runs], digits)
+
+
+def _mean(runs: list[dict[str, Any]], figure: str) -> float:
+    return fmean(run[figure] for run in runs)
+
+
+def _score(runs: list[dict[str, Any]], is_accuracy: bool) -> str:
+    return _spread(runs, "test", 1) + "%" if is_accuracy else _spread(runs, "test", 3)
+
+
+def all_arms(measurements: dict[str, Any]) -> str:
+    rows = [
+        [
+            TITLES[name] if label == next(iter(arms)) else "",
+            *(_LABELS.get(label, label), len(runs), f"{runs[0]['steps']:,}"),
+            _spread(runs, "seconds", 0),
+            "" if label == EQUAL_TIME else _spread(runs, "gain", 2),
+            _score(runs, TASKS[name].takes_images),
+            round(_mean(runs, "peak_mib")),
+        ]
+        for name, arms in _measured(measurements).items()
+        for label, runs in arms.items()
+    ]
+    headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than expert", "Test score"]
+    return table([*headings, "Peak MiB"], rows)
+
+
+def gains(measurements: dict[str, Any]) -> str:
+    """A row for each task, with the fine-tuning benchmark's below."""
+
+    def row(title: str, arms: Runs, is_accuracy: bool, safe: str, fast: str) -> list[Any]:
+        pair = (arms["expert"], arms["fast"])
+        seconds = [f"{_mean(runs, 'seconds'):.0f} s" for runs in pair]
+        scores = [_score(runs, is_accuracy) for runs in pair]
+        return [title, len(arms["fast"]), *seconds, fast, safe, *scores]
+
+    rows = []
+    for name, arms in _measured(measurements).items():
+        safe, fast = (f"{_mean(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
+        rows.append(row(TITLES[name], arms, TASKS[name].takes_images, safe, f"**{fast}**"))
+    for title, (arms, is_accuracy, is_reached) in fine_tuning.beside_expert(measurements).items():
+        expert = _mean(arms["expert"], "seconds")
+        ratios = {label: f"{expert / _mean(runs, 'seconds'):.1f}×" for label, runs in arms.items()}
+        fast = f"**{ratios['fast']}**" if is_reached else "Not known"
+        rows.append(row(title, arms, is_accuracy, ratios.get("safe", "Not run"), fast))
+    headings = ["Task", "Seeds", "Expert", '"fast"', '"fast" is sooner by', '"safe" is sooner by']
+    return table([*headings, "Expert's score", 'Score of "fast"'], rows)
+
+
+def beside_rivals(measurements: dict[str, Any]) -> str:
+    rows = [
+        [
+            *(TITLES[name] if label != "fast" else "", _LABELS.get(label, label)),
+            *(len(runs := arms[label]), f"{runs[0]['steps']:,}", _spread(runs, "seconds", 0)),
+            _score(runs, TASKS[name].takes_images),
+        ]
+        for name, arms in _measured(measurements).items()
+        if TASKS[name].rival in arms
+        for label in (TASKS[name].rival, "fast")
+    ]
+    return table(["Task", "Arm", "Seeds", "Steps", "Seconds", "Test score"], rows)
+
+
+def beside_tuned(names: list[str], measurements: dict[str, Any]) -> str:
+    """For records without an expert arm, so it states no ratio."""
+
+    def cell(name: str, label: str) -> str:
+        runs = runs_of(name, measurements)[label]
+        score = _score(runs, TASKS[name].takes_images)
+        return f"{score} in {runs[0]['steps']:,} steps, {_mean(runs, 'seconds'):.0f} s"
+
+    rows = [[TITLES[n], *(cell(n, arm) for arm in ("tuned", "fast", EQUAL_TIME))] for n in names]
+    return table(["Task", "Tuned", '"fast"', 'Tuned, in about the time of "fast"'], rows)
