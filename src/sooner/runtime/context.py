@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from sooner._torch_private import is_compiled_module
 from sooner.distributed.collectives import Collectives
 from sooner.distributed.reducer import Demands, GradientReducer
 from sooner.errors import ConfigError
@@ -87,6 +88,11 @@ class Context:
     @property
     def is_compiled_by_user(self) -> bool:
         return self._attachment.is_compiled_by_user
+
+    @property
+    def has_compiled_modules(self) -> bool:
+        """Whether the user has compiled the model, or any part of it."""
+        return self.is_compiled_by_user or any(map(is_compiled_module, self.model.modules()))
 
     @property
     def is_pretrained(self) -> bool:

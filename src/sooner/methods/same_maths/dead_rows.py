@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sooner._torch_private import in_autocast_block, is_compiled_module
+from sooner._torch_private import in_autocast_block
 from sooner.autotune.hardware import free_memory
 from sooner.autotune.method import Conditions
 from sooner.autotune.observation import Observation, observe
@@ -62,7 +62,7 @@ class DeadRows(OwnMasks):
         modules = list(dry_run.model.modules())
         if dry_run.device.type not in _OVERHEAD:
             return f"it has no attention kernel for a {dry_run.device.type} device"
-        if self.context.is_compiled_by_user or any(map(is_compiled_module, modules)):
+        if self.context.has_compiled_modules:
             return "the model is compiled, and compiled code cannot leave rows out"
         if trace.overwritten:
             return f"the forward pass overwrites {min(trace.overwritten)}, so rows cannot wait"

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from sooner._torch_private import is_compiled_module
 from sooner.autotune.method import Autotuned, Conditions
 from sooner.graph.sandbox import Inputs
 from sooner.graph.trace import Trace
@@ -42,9 +41,7 @@ class FrozenWeights(Autotuned):
         ]
         if not self._weights:
             return "no product has a frozen float32 weight"
-        if self.context.is_compiled_by_user or any(
-            map(is_compiled_module, dry_run.model.modules())
-        ):
+        if self.context.has_compiled_modules:
             return "you compile the model yourself"
         return None
 

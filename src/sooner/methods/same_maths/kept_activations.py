@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sooner._torch_private import deciding_checkpoints, is_compiled_module
+from sooner._torch_private import deciding_checkpoints
 from sooner.autotune.hardware import free_memory
 from sooner.autotune.method import Autotuned, Conditions
 from sooner.graph.pytree import tensors_in
@@ -36,14 +36,13 @@ class KeptActivations(Autotuned):
         self._passes = self._passes_kept = 0
 
     def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
-        modules = list(dry_run.model.modules())
         if not trace.checkpoints:
             if trace.reentrant:
                 return "the model's checkpoints are reentrant; pass them use_reentrant=False"
             return "the model has no activation checkpoint"
-        if self.context.is_compiled_by_user or any(map(is_compiled_module, modules)):
+        if self.context.has_compiled_modules:
             return "you compile the model yourself"
-        if any(isinstance(module, nn.SyncBatchNorm) for module in modules):
+        if any(isinstance(module, nn.SyncBatchNorm) for module in dry_run.model.modules()):
             return "all ranks would have to repeat SyncBatchNorm alike"
         self._device, self._batch = dry_run.device, dry_run.batch
         self._bytes, self._retries = _bytes_without_checkpoints(dry_run), self._count_retries()
