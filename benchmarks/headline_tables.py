@@ -95,7 +95,7 @@ def gains(measurements: dict[str, Any]) -> str:
         ratios = {label: f"{expert / _mean(runs, 'seconds'):.1f}×" for label, runs in arms.items()}
         fast = f"**{ratios['fast']}**" if is_reached else "Not known"
         rows.append(row(title, arms, is_accuracy, ratios.get("safe", "Not run"), fast))
-    headings = ["Task", "Seeds", "Expert", '"fast"', '"fast" is sooner by', '"safe" is sooner by']
+    headings = ["Task", "Seeds", "Expert", '"fast"', 'Gain of "fast"', 'Gain of "safe"']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)
 
 

@@ -45,7 +45,9 @@ _SUITES = {
     ),
     "autotuning-xeon": ("autotuning",),
     "fault-tolerance": ("lost_node",),
+    "overhead": ("overhead",),
 }
+_FINE_TUNING = ("fine-tuning-xeon", "fine-tuning-epyc", "lora-bfloat16")
 _LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
 _UNTUNED = [name for name in headline_tables.TITLES if TASKS[name].is_held_out]
@@ -56,6 +58,8 @@ TABLES: dict[str, tuple[Any, ...]] = {
         for record, suites in _SUITES.items()
         for suite in suites
     },
+    "gains": (headline_tables.gains, "headline", *_FINE_TUNING),
+    "headline": (headline_tables.all_arms, "headline"),
     "rivals": (headline_tables.beside_rivals, "epyc-bfloat16"),
     "long run": (partial(headline_tables.beside_tuned, ["resnet-long"]), "epyc-bfloat16"),
     "untuned": (partial(headline_tables.beside_tuned, _UNTUNED), "epyc-bfloat16", "epyc-float32"),
@@ -75,10 +79,8 @@ TABLES: dict[str, tuple[Any, ...]] = {
         *_LOOPS,
     ),
     "advised steps": (partial(convergence.at_advised_steps, KINDS), *_LOOPS),
-    **{
-        name: (partial(fine_tuning.time_to_quality, name), "fine-tuning-xeon")
-        for name in fine_tuning.RACES
-    },
+    "minilm": (partial(fine_tuning.time_to_quality, "minilm"), "fine-tuning-xeon"),
+    "lora": (partial(fine_tuning.time_to_quality, "lora"), "lora-bfloat16"),
     "minilm, long": (fine_tuning.long_run, "fine-tuning-xeon", "fine-tuning-epyc"),
     "fine-tuning steps": (fine_tuning.step_times, "fine-tuning-xeon"),
     "held-out fine-tuning": (fine_tuning.held_out, "fine-tuning-xeon"),

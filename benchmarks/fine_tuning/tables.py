@@ -26,9 +26,11 @@ RACES = {
         "lora",
         {
             TUNED: Recipe("tuned", 30, 4e-3),
-            EXPERT: Recipe("grouped", 28, 1.5e-3, 1.2e-2),
+            SAFE: Recipe("safe", 30, 4e-3),
+            EXPERT: Recipe("flattened", 30, 4e-3),
+            "Expert, with LoRA+": Recipe("flattened", 24, 1.5e-3, 1.2e-2),
             FAST: Recipe("fast", 24, 4e-3),
-            '"fast" with PoLoRA': Recipe("fast, polora", 14, 4e-3),
+            EQUAL_TIME: Recipe("flattened", 32, 4e-3),
         },
     ),
 }
