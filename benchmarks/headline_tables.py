@@ -26,6 +26,7 @@ TITLES = {
 }
 _LABELS = {"plain": "Plain", "tuned": "Tuned", "expert": "Expert", "safe": '"safe"'}
 _LABELS |= {"fast": '**"fast"**', EQUAL_TIME: "Equal time", "torch Muon": "`torch.optim.Muon`"}
+_NOT_REACHED = "Score not reached"
 
 
 def baseline_seconds(runs: dict[str, Any]) -> float:
@@ -60,13 +61,26 @@ def _score(runs: list[dict[str, Any]], is_accuracy: bool) -> str:
     return _spread(runs, "test", 1) + "%" if is_accuracy else _spread(runs, "test", 3)
 
 
+def _fast_reaches(name: str, arms: Runs) -> bool:
+    """Whether "fast" scores as well as plain, or as the expert where plain was not run."""
+    sign = 1 if TASKS[name].takes_images else -1
+    reference = arms.get("plain", arms["expert"])
+    return sign * _mean(arms["fast"], "test") >= sign * _mean(reference, "test")
+
+
+def _gain(name: str, arms: Runs, label: str) -> str:
+    if label == "fast" and not _fast_reaches(name, arms):
+        return _NOT_REACHED
+    return "" if label == EQUAL_TIME else _spread(arms[label], "gain", 2)
+
+
 def all_arms(measurements: dict[str, Any]) -> str:
     rows = [
         [
             TITLES[name] if label == next(iter(arms)) else "",
             *(_LABELS.get(label, label), len(runs), f"{runs[0]['steps']:,}"),
             _spread(runs, "seconds", 0),
-            "" if label == EQUAL_TIME else _spread(runs, "gain", 2),
+            _gain(name, arms, label),
             _score(runs, TASKS[name].takes_images),
             round(_mean(runs, "peak_mib")),
         ]
@@ -89,11 +103,12 @@ def gains(measurements: dict[str, Any]) -> str:
     rows = []
     for name, arms in _measured(measurements).items():
         safe, fast = (f"{_mean(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
-        rows.append(row(TITLES[name], arms, TASKS[name].takes_images, safe, f"**{fast}**"))
+        fast = f"**{fast}**" if _fast_reaches(name, arms) else _NOT_REACHED
+        rows.append(row(TITLES[name], arms, TASKS[name].takes_images, safe, fast))
     for title, (arms, is_accuracy, is_reached) in fine_tuning.beside_expert(measurements).items():
         expert = _mean(arms["expert"], "seconds")
         ratios = {label: f"{expert / _mean(runs, 'seconds'):.1f}×" for label, runs in arms.items()}
-        fast = f"**{ratios['fast']}**" if is_reached else "Not known"
+        fast = f"**{ratios['fast']}**" if is_reached else _NOT_REACHED
         rows.append(row(title, arms, is_accuracy, ratios.get("safe", "Not run"), fast))
     headings = ["Task", "Seeds", "Expert", '"fast"', 'Gain of "fast"', 'Gain of "safe"']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import quality, tables
+from benchmarks import headline_tables, quality, tables
 from benchmarks.arms import SAFE_O1, Arm, Trainer
 from benchmarks.harness import Results
 from benchmarks.workloads import WORKLOADS
@@ -28,6 +28,16 @@ def test_results_resume_and_are_not_mixed_between_machines(tmp_path):
     assert Results(path, {"cpu": "a"}).measure("key", lambda: 2) == 1
     with pytest.raises(SystemExit, match="another --out"):
         Results(path, {"cpu": "b"})
+
+
+@pytest.mark.parametrize(
+    ("task", "score", "is_reached"),
+    [("gpt", 1.9, True), ("gpt", 2.1, False), ("resnet", 2.1, True), ("resnet", 1.9, False)],
+)
+def test_a_run_that_misses_the_score_gets_no_ratio(task, score, is_reached):
+    expert = {"steps": 10, "seconds": 7.0, "test": 2.0, "peak_mib": 1}
+    runs = {"expert": expert, "fast": {**expert, "seconds": 2.0, "test": score}}
+    assert ("3.50" in headline_tables.all_arms({f"headline/{task}/seed 0": runs})) == is_reached
 
 
 def test_the_marked_tables_are_those_of_the_records():
