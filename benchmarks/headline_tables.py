@@ -1,12 +1,11 @@
 """The manual's tables of time to quality, made of the headline suite's measurements."""
 
-from statistics import fmean
 from typing import Any
 
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import table
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import spread
+from benchmarks.whole_runs import NOT_REACHED, mean_of, reaches, spread
 from sooner.comparing.recipes import EQUAL_TIME
 
 Runs = dict[str, list[dict[str, Any]]]
@@ -26,7 +25,6 @@ TITLES = {
 }
 _LABELS = {"plain": "Plain", "tuned": "Tuned", "expert": "Expert", "safe": '"safe"'}
 _LABELS |= {"fast": '**"fast"**', EQUAL_TIME: "Equal time", "torch Muon": "`torch.optim.Muon`"}
-_NOT_REACHED = "Score not reached"
 
 
 def baseline_seconds(runs: dict[str, Any]) -> float:
@@ -53,24 +51,19 @@ def _spread(runs: list[dict[str, Any]], figure: str, digits: int) -> str:
     return spread([run[figure] for run in runs], digits)
 
 
-def _mean(runs: list[dict[str, Any]], figure: str) -> float:
-    return fmean(run[figure] for run in runs)
-
-
 def _score(runs: list[dict[str, Any]], is_accuracy: bool) -> str:
     return _spread(runs, "test", 1) + "%" if is_accuracy else _spread(runs, "test", 3)
 
 
 def _fast_reaches(name: str, arms: Runs) -> bool:
     """Whether "fast" scores as well as plain, or as the expert where plain was not run."""
-    sign = 1 if TASKS[name].takes_images else -1
     reference = arms.get("plain", arms["expert"])
-    return sign * _mean(arms["fast"], "test") >= sign * _mean(reference, "test")
+    return reaches(arms["fast"], reference, "test", TASKS[name].takes_images)
 
 
 def _gain(name: str, arms: Runs, label: str) -> str:
     if label == "fast" and not _fast_reaches(name, arms):
-        return _NOT_REACHED
+        return NOT_REACHED
     return "" if label == EQUAL_TIME else _spread(arms[label], "gain", 2)
 
 
@@ -82,7 +75,7 @@ def all_arms(measurements: dict[str, Any]) -> str:
             _spread(runs, "seconds", 0),
             _gain(name, arms, label),
             _score(runs, TASKS[name].takes_images),
-            round(_mean(runs, "peak_mib")),
+            round(mean_of(runs, "peak_mib")),
         ]
         for name, arms in _measured(measurements).items()
         for label, runs in arms.items()
@@ -96,19 +89,21 @@ def gains(measurements: dict[str, Any]) -> str:
 
     def row(title: str, arms: Runs, is_accuracy: bool, safe: str, fast: str) -> list[Any]:
         pair = (arms["expert"], arms["fast"])
-        seconds = [f"{_mean(runs, 'seconds'):.0f} s" for runs in pair]
+        seconds = [f"{mean_of(runs, 'seconds'):.0f} s" for runs in pair]
         scores = [_score(runs, is_accuracy) for runs in pair]
         return [title, len(arms["fast"]), *seconds, fast, safe, *scores]
 
     rows = []
     for name, arms in _measured(measurements).items():
-        safe, fast = (f"{_mean(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
-        fast = f"**{fast}**" if _fast_reaches(name, arms) else _NOT_REACHED
+        safe, fast = (f"{mean_of(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
+        fast = f"**{fast}**" if _fast_reaches(name, arms) else NOT_REACHED
         rows.append(row(TITLES[name], arms, TASKS[name].takes_images, safe, fast))
     for title, (arms, is_accuracy, is_reached) in fine_tuning.beside_expert(measurements).items():
-        expert = _mean(arms["expert"], "seconds")
-        ratios = {label: f"{expert / _mean(runs, 'seconds'):.1f}×" for label, runs in arms.items()}
-        fast = f"**{ratios['fast']}**" if is_reached else _NOT_REACHED
+        expert = mean_of(arms["expert"], "seconds")
+        ratios = {
+            label: f"{expert / mean_of(runs, 'seconds'):.1f}×" for label, runs in arms.items()
+        }
+        fast = f"**{ratios['fast']}**" if is_reached else "Not known"
         rows.append(row(title, arms, is_accuracy, ratios.get("safe", "Not run"), fast))
     headings = ["Task", "Seeds", "Expert", '"fast"', 'Gain of "fast"', 'Gain of "safe"']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)
@@ -134,7 +129,7 @@ def beside_tuned(names: list[str], measurements: dict[str, Any]) -> str:
     def cell(name: str, label: str) -> str:
         runs = runs_of(name, measurements)[label]
         score = _score(runs, TASKS[name].takes_images)
-        return f"{score} in {runs[0]['steps']:,} steps, {_mean(runs, 'seconds'):.0f} s"
+        return f"{score} in {runs[0]['steps']:,} steps, {mean_of(runs, 'seconds'):.0f} s"
 
     rows = [[TITLES[n], *(cell(n, arm) for arm in ("tuned", "fast", EQUAL_TIME))] for n in names]
     return table(["Task", "Tuned", '"fast"', 'Tuned, in about the time of "fast"'], rows)

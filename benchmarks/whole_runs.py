@@ -24,6 +24,7 @@ from sooner.comparing.trials import Trial
 from sooner.errors import TaskError
 
 _STEPS_PER_TURN = 20
+NOT_REACHED = "Score not reached"
 
 
 @dataclass
@@ -117,6 +118,17 @@ def best_rate(merit: Callable[[float], float], start: float) -> float:
     while (rate := max(rates, key=merit)) in (min(rates), max(rates)):
         rates.append(rate / 2 if rate == min(rates) else rate * 2)
     return rate
+
+
+def mean_of(runs: list[dict[str, Any]], figure: str) -> float:
+    return statistics.fmean(run[figure] for run in runs)
+
+
+def reaches(
+    runs: list[dict[str, Any]], reference: list[dict[str, Any]], split: str, is_accuracy: bool
+) -> bool:
+    sign = 1 if is_accuracy else -1
+    return sign * mean_of(runs, split) >= sign * mean_of(reference, split)
 
 
 def spread(values: list[float], digits: int) -> str:

@@ -1,12 +1,11 @@
 """The manual's tables, made of a record's measurements."""
 
-import statistics
 from typing import Any
 
 from benchmarks.fine_tuning.trainer import Recipe
 from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import table
-from benchmarks.whole_runs import spread
+from benchmarks.whole_runs import NOT_REACHED, mean_of, reaches, spread
 
 TUNED, EXPERT, EQUAL_TIME, SAFE, FAST = "Tuned", "Expert", "Equal time", '"safe"', '**"fast"**'
 _HEAD = (3e-4, 6e-2)
@@ -53,17 +52,12 @@ def _runs(measurements: dict[str, Any], workload: str, recipe: Recipe) -> list[d
     return [run for key, run in measurements.items() if key.startswith(prefix)]
 
 
-def _mean(runs: list[dict[str, Any]], figure: str) -> float:
-    return statistics.fmean(run[figure] for run in runs)
-
-
 def _learning_rates(recipe: Recipe) -> str:
     return " and ".join(f"{value:g}" for value in recipe[2:] if value)
 
 
 def _reaches(workload: str, runs: list[dict[str, Any]], reference: list[dict[str, Any]]) -> bool:
-    sign = 1 if WORKLOADS[workload].has_accuracy else -1
-    return sign * _mean(runs, "validation") >= sign * _mean(reference, "validation")
+    return reaches(runs, reference, "validation", WORKLOADS[workload].has_accuracy)
 
 
 def beside_expert(measurements: dict[str, Any]) -> dict[str, tuple[dict[str, Any], bool, bool]]:
@@ -91,11 +85,11 @@ def time_to_quality(name: str, measurements: dict[str, Any]) -> str:
     unit, digits = ("(%)", 1) if WORKLOADS[workload].has_accuracy else ("loss", 3)
     for label, recipe in recipes.items():
         runs = _runs(measurements, workload, recipe)
-        gain = f"{_mean(expert, 'seconds') / _mean(runs, 'seconds'):.2f}×"
+        gain = f"{mean_of(expert, 'seconds') / mean_of(runs, 'seconds'):.2f}×"
         if not _reaches(workload, expert, tuned):
             gain = "Not known"
         if not _reaches(workload, runs, tuned):
-            gain = "Score not reached"
+            gain = NOT_REACHED
         if label == EQUAL_TIME:
             gain = ""
         seconds = spread([run["seconds"] for run in runs], 0)
