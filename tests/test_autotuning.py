@@ -204,6 +204,17 @@ def test_compilation_must_be_able_to_repay(monkeypatch, total_steps, compiled_se
     assert any(loop.history) == (total_steps == 10_000)
 
 
+@pytest.mark.parametrize("slowdown", [3.0, 10.0])
+def test_a_slow_challenger_does_not_make_compilation_look_affordable(monkeypatch, slowdown):
+    use_cheap_compiler(monkeypatch.setattr)
+    tuned = (m.Bfloat16(), m.Compile())
+    loop = Scripted(
+        wide_mlp(), lambda on: 1.0 if "bfloat16" in on else slowdown, *tuned, total_steps=150
+    )
+    assert "would not repay" in loop.settle(torch.randn(8, 16)).report
+    assert not any("compile" in on for on in loop.history)
+
+
 def test_the_checks_compilation_serves_the_run_and_other_shapes_run_eagerly(monkeypatch):
     real, graphs, calls = torch.compile, [], []
 

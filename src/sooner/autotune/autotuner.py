@@ -1,6 +1,5 @@
 """Chooses among settings that change only speed, by letting them take turns on real updates."""
 
-import statistics
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import astuple
@@ -244,7 +243,8 @@ class Autotuner(Method):
             waits = phase == "passes" and self._judged and self._age < _UPDATES_FOR_OWN_RULES
             if self._recent and not waits:
                 is_fair = not (phase == "passes" and self._is_unfair)
-                search.advance(times if is_fair else None, outlook, statistics.median(self._recent))
+                # The quickest, since most recent updates may have been a slow challenger's.
+                search.advance(times if is_fair else None, outlook, min(self._recent))
         self._is_unfair = False
 
     def _put_into_effect(self, *, with_turns: bool = True, only: Phase | None = None) -> None:
