@@ -1,12 +1,13 @@
 """Time to quality of level "fast", beside the arms that a sceptical reader would ask for."""
 
 import dataclasses
+import re
 from functools import partial
 from typing import Any
 
-from benchmarks.arms import Arm, best_eager_mix, expert_arms, time_in_turns
-from benchmarks.harness import Options, Results
-from benchmarks.headline_tables import all_arms, baseline_seconds
+from benchmarks.arms import Arm, Trainer, best_eager_mix, expert_arms, time_in_turns
+from benchmarks.harness import Options, Results, in_new_process
+from benchmarks.headline_tables import ADVISED, all_arms, at_advised_steps, baseline_seconds
 from benchmarks.tasks import TASKS
 from benchmarks.whole_runs import best_rate, matching_length, train
 from sooner.comparing.recipes import EQUAL_TIME
@@ -14,7 +15,19 @@ from sooner.comparing.recipes import EQUAL_TIME
 _TORCH_MUON_RATE = 0.02
 # No shorter run can repay a compilation.
 _LEAST_SECONDS_TO_COMPILE = 120
+_UPDATES_BEFORE_ADVICE = 5
 FAST = Arm(boost={"level": "fast"})
+
+
+def _advised_steps(name: str, steps: int, options: Options) -> int:
+    """As the report of a run of the usual length advises."""
+    trainer = Trainer(name, Arm(boost={"level": "fast", "total_steps": steps}), options)
+    trainer.prepare(steps)
+    batches = TASKS[name].batches(options)
+    for _ in range(_UPDATES_BEFORE_ADVICE):
+        trainer.step(*next(batches))
+    advice = re.search(r"try (\d+)% of your usual steps", trainer.run.report())
+    return round(steps * int(advice[1]) / 100) if advice else steps
 
 
 class _Row:
@@ -89,19 +102,29 @@ class _Row:
 
     def measure(self) -> None:
         arms = {"expert": (self.expert, self.steps)}
-        arms["fast"] = self._contender("fast", FAST, self.task.share)
+        advised = self.results.measure(
+            f"advice/{self.name}",
+            in_new_process,
+            _advised_steps,
+            self.name,
+            self.steps,
+            self.options,
+        )
+        share = advised / self.steps if self.task.is_held_out else self.task.share
+        arms["fast"] = self._contender("fast", FAST, share)
         if self.task.rival and self.options.has_rival:
             arms[self.task.rival] = self._rival(self.task.rival)
-        seeds = self.options.seeds[: 1 if self.task.is_held_out else None]
         others = {"plain": Arm(), "tuned": self.tuned, "safe": Arm(boost={})}
         once = {k: (arm, self.steps) for k, arm in others.items() if k in self.options.arms}
-        for seed in seeds:
-            is_first = seed == seeds[0]
+        for seed in self.options.seeds:
+            is_first = seed == self.options.seeds[0]
             runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
             if is_first:
                 share = runs["fast"]["seconds"] / baseline_seconds(runs)
                 steps = max(2, round(share * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
+            if runs["fast"]["steps"] != advised:
+                self._train(f"{ADVISED}/seed {seed}", {ADVISED: (FAST, advised)}, seed)
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:
         key = f"headline/{self.name}/{key}"
@@ -111,4 +134,4 @@ class _Row:
 def run(results: Results, options: Options) -> str:
     for name in options.tasks:
         _Row(name, results, options).measure()
-    return all_arms(results.measurements)
+    return "\n\n".join(make(results.measurements) for make in (all_arms, at_advised_steps))

@@ -1,5 +1,6 @@
 """The manual's tables of time to quality, made of the headline suite's measurements."""
 
+import statistics
 from typing import Any
 
 from benchmarks.fine_tuning import tables as fine_tuning
@@ -10,6 +11,7 @@ from sooner.comparing.recipes import EQUAL_TIME
 
 Runs = dict[str, list[dict[str, Any]]]
 
+ADVISED = "advised"
 TITLES = {
     "resnet": "ResNet-20 on CIFAR-10",
     "resnet-long": "ResNet-20, four times as long",
@@ -55,10 +57,17 @@ def _score(runs: list[dict[str, Any]], is_accuracy: bool) -> str:
     return _spread(runs, "test", 1) + "%" if is_accuracy else _spread(runs, "test", 3)
 
 
-def _fast_reaches(name: str, arms: Runs) -> bool:
-    """Whether "fast" scores as well as plain, or as the expert where plain was not run."""
-    reference = arms.get("plain", arms["expert"])
-    return reaches(arms["fast"], reference, "test", TASKS[name].takes_images)
+def _title(name: str) -> str:
+    return TITLES[name] + " (held out)" * TASKS[name].is_held_out
+
+
+def _reference(arms: Runs) -> list[dict[str, Any]]:
+    """The runs whose score is to be reached: plain's, or the expert's where plain was not run."""
+    return arms.get("plain", arms["expert"])
+
+
+def _fast_reaches(name: str, arms: Runs, label: str = "fast") -> bool:
+    return reaches(arms[label], _reference(arms), "test", TASKS[name].takes_images)
 
 
 def _gain(name: str, arms: Runs, label: str) -> str:
@@ -70,7 +79,7 @@ def _gain(name: str, arms: Runs, label: str) -> str:
 def all_arms(measurements: dict[str, Any]) -> str:
     rows = [
         [
-            TITLES[name] if label == next(iter(arms)) else "",
+            _title(name) if label == next(iter(arms)) else "",
             *(_LABELS.get(label, label), len(runs), f"{runs[0]['steps']:,}"),
             _spread(runs, "seconds", 0),
             _gain(name, arms, label),
@@ -79,9 +88,34 @@ def all_arms(measurements: dict[str, Any]) -> str:
         ]
         for name, arms in _measured(measurements).items()
         for label, runs in arms.items()
+        if label != ADVISED
     ]
     headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than expert", "Test score"]
     return table([*headings, "Peak MiB"], rows)
+
+
+def _verdict(name: str, arms: Runs, label: str) -> str:
+    if _fast_reaches(name, arms, label):
+        return "Reached"
+    scores = [run["test"] for run in arms["expert"]]
+    noise = statistics.stdev(scores) if len(scores) > 1 else 0.0
+    shortfall = abs(mean_of(arms[label], "test") - mean_of(_reference(arms), "test"))
+    return "Within the noise" if shortfall <= noise else "**Missed**"
+
+
+def at_advised_steps(measurements: dict[str, Any]) -> str:
+    rows = []
+    for name, arms in _measured(measurements).items():
+        label = ADVISED if ADVISED in arms else "fast"
+        if (advised := arms[label][0]["steps"]) == measurements.get(f"advice/{name}"):
+            scores = [
+                _score(arms[arm], TASKS[name].takes_images) if arm in arms else "Not run"
+                for arm in ("plain", "expert", label)
+            ]
+            lengths = f"{arms['expert'][0]['steps']:,}", f"{advised:,}"
+            rows.append([_title(name), *lengths, *scores, _verdict(name, arms, label)])
+    headings = ["Task", "Usual steps", "Advised steps", "Plain", "Expert", '"fast", as advised']
+    return table([*headings, "The score is"], rows)
 
 
 def gains(measurements: dict[str, Any]) -> str:
@@ -97,7 +131,7 @@ def gains(measurements: dict[str, Any]) -> str:
     for name, arms in _measured(measurements).items():
         safe, fast = (f"{mean_of(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
         fast = f"**{fast}**" if _fast_reaches(name, arms) else NOT_REACHED
-        rows.append(row(TITLES[name], arms, TASKS[name].takes_images, safe, fast))
+        rows.append(row(_title(name), arms, TASKS[name].takes_images, safe, fast))
     for title, (arms, is_accuracy, is_reached) in fine_tuning.beside_expert(measurements).items():
         expert = mean_of(arms["expert"], "seconds")
         ratios = {

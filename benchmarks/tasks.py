@@ -97,7 +97,8 @@ class Task:
     # Where the search for the length of "fast" starts, as a share of `steps`.
     share: float = 1.0
     rival: Literal["Composer", "torch Muon"] | None = None
-    # Such a task had no part in choosing the defaults. It runs once, and nothing is searched.
+    # Such a task had no part in choosing the defaults. Nothing is searched, and "fast" runs for
+    # as long as its report advises.
     is_held_out: bool = False
 
     @property

@@ -40,6 +40,20 @@ def test_a_run_that_misses_the_score_gets_no_ratio(task, score, is_reached):
     assert ("3.50" in headline_tables.all_arms({f"headline/{task}/seed 0": runs})) == is_reached
 
 
+@pytest.mark.parametrize(
+    ("score", "verdict"), [(1.9, "Reached"), (2.15, "Within the noise"), (2.3, "**Missed**")]
+)
+def test_the_advised_length_is_judged_by_its_own_runs(score, verdict):
+    def run(steps, test):
+        return {"steps": steps, "seconds": 1.0, "test": test, "peak_mib": 1}
+
+    measurements = {"advice/gpt": 7}
+    for seed, expert in enumerate((1.8, 2.0, 2.2)):
+        measurements[f"headline/gpt/seed {seed}"] = {"expert": run(10, expert), "fast": run(4, 1)}
+        measurements[f"headline/gpt/advised/seed {seed}"] = {"advised": run(7, score)}
+    assert headline_tables.at_advised_steps(measurements).endswith(f" | {verdict} |")
+
+
 def test_the_marked_tables_are_those_of_the_records():
     pages = [path.read_text("utf-8") for path in tables.PAGES]
     assert all(tables.rebuilt(page) == page for page in pages)
