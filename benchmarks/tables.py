@@ -72,7 +72,7 @@ TABLES: dict[str, tuple[Any, ...]] = {
     "quality": (partial(quality.summary, left_out="fast"), "epyc-bfloat16", "epyc-float32"),
     "failures": (failures.summary, "fault-tolerance"),
     **{name: (partial(ideas.trials, name), "ideas") for name in ideas.ROWS},
-    "zoo": (zoo.summary, "epyc-bfloat16"),
+    "zoo": (zoo.summary, "zoo"),
     "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), *_LOOPS),
     "held-out convergence": (
         partial(convergence.at_equal_steps, convergence.HELD_OUT),
