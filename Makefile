@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test docs chaos convergence zoo benchmark gpu gpu-pack older
+.PHONY: demo test docs chaos convergence zoo benchmark gpu gpu-pack older newest
 
 demo: .venv/demo.ready
 	$(BIN)/sooner demo $(ARGS)
@@ -56,6 +56,12 @@ older: $(OLDER:=/ready)
 		OMP_NUM_THREADS=1 $$environment/bin/python -m pytest --numprocesses logical \
 			--maxprocesses 4 --dist loadfile $(ARGS) || status=1; \
 	done; exit $$status
+
+# Built anew each time, since "newest" changes.
+newest:
+	$(PYTHON) -m venv --clear .venv/newest
+	.venv/newest/bin/pip install --quiet torchvision timm --editable ".[demo,dev,huggingface,lightning]"
+	$(MAKE) older OLDER=.venv/newest --assume-old .venv/newest/ready
 
 .venv/torch-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -20,7 +20,13 @@ from torch.utils import _pytree, checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from sooner._versions import abandon_fsdp_pass, fsdp_parameter_groups, groups_held_by, root_mesh
+from sooner._versions import (
+    abandon_fsdp_pass,
+    checkpoint_generator,
+    fsdp_parameter_groups,
+    groups_held_by,
+    root_mesh,
+)
 
 _BACKWARD_CALLS = {
     torch.autograd.backward.__code__: "tensors",
@@ -507,17 +513,19 @@ def deciding_checkpoints(is_kept: Callable[[], bool]) -> Iterator[None]:
 
     It is not asked about reentrant checkpoints, nor about those with a `context_fn`.
     """
-    original, threads = checkpoint._checkpoint_without_reentrant_generator, {threading.get_ident()}
+    (name, context_fn_in), members = checkpoint_generator(), vars(checkpoint)
+    original, threads = members[name], {threading.get_ident()}
 
-    def generator(function: Any, preserve: bool, context_fn: Any, /, *args: Any, **kw: Any) -> Any:
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        context_fn = context_fn_in(args, kwargs)
         is_ours = threading.get_ident() in threads and context_fn is checkpoint.noop_context_fn
         if is_ours and not is_kept():
             return (nothing for nothing in [None])
-        return original(function, preserve, context_fn, *args, **kw)
+        return original(*args, **kwargs)
 
-    vars(checkpoint)["_checkpoint_without_reentrant_generator"] = generator
+    members[name] = generator
     try:
         yield
     finally:
         threads.clear()  # another thread may put this wrapper back
-        checkpoint._checkpoint_without_reentrant_generator = original
+        members[name] = original

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils import checkpoint
 
 
 def torch_is_at_least(release: str) -> bool:
@@ -29,6 +30,14 @@ def is_exporting() -> bool:
 
 
 _EXPORTING_IS_RELIABLE = torch_is_at_least("2.13")
+
+
+def checkpoint_generator() -> tuple[str, Callable[..., Any]]:
+    """The name of what `checkpoint` calls, and a function that finds `context_fn` in that call."""
+    name = "_checkpoint_without_reentrant_generator"
+    if hasattr(checkpoint, f"{name}_impl"):  # from 2.14 on
+        return f"{name}_impl", lambda args, kwargs: kwargs["context_fn"]
+    return name, lambda args, kwargs: args[2]
 
 
 def alike_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
