@@ -167,7 +167,11 @@ def expert_arms(name: str, tuned: Arm, options: Options) -> dict[str, Arm]:
     arms = {"tuned": tuned}
     for kernel in kernels:
         config = {"attention": {"use": kernel}, "allocator": {"use": on_cpu}}
-        arms[f"{kernel} attention"] = Arm(tuned.mix, {"level": "O0", "config": config})
+        boost = {"level": "O0", "config": config}
+        arms[f"{kernel} attention"] = Arm(tuned.mix, boost)
+        # Until the allocator is set, page faults can hide what the layout gains.
+        if TRAINABLE[name].takes_images and "channels_last" not in tuned.mix:
+            arms[f"{kernel} attention, channels-last"] = Arm(("channels_last", *tuned.mix), boost)
     return arms
 
 
