@@ -138,7 +138,7 @@ _sgd, _FASHION = training.make_optimizer, Images(is_fashion=True)
 
 TASKS = {
     "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65, "Composer"),
-    "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.85),
+    "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.9),
     "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
     "gpt-long": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 3200, 0.55),
     "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
