@@ -119,8 +119,8 @@ class _Row:
         for seed in self.options.seeds:
             is_first = seed == self.options.seeds[0]
             runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
-            if is_first:
-                share = runs["fast"]["seconds"] / baseline_seconds(runs)
+            share = runs["fast"]["seconds"] / baseline_seconds(runs)
+            if is_first and share < 1:  # without a gain, there is no claim to check
                 steps = max(2, round(share * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
             if runs["fast"]["steps"] != advised:

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.headline_tables import runs_of
+from benchmarks.headline_tables import ADVISED, runs_of
 from sooner.comparing.recipes import EQUAL_TIME
 
 _PANELS = {
@@ -23,6 +23,8 @@ def draw(measurements: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (name, (title, score)) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         for label, runs in runs_of(name, measurements).items():
+            if label == ADVISED:
+                continue
             colour, shape = _MARKS.get(label, _RIVAL)
             text = {EQUAL_TIME: "expert, as short as fast"}.get(label, label)
             times, scores = ([run[key] for run in runs] for key in ("seconds", "test"))

@@ -68,7 +68,7 @@ def _run(training: _Training, steps: int, seed: int) -> dict[str, Any]:
         answer = processes.call(_measure_with_memory, recipe, steps, seed, timeout=None)
     if "error" in answer:
         raise TaskError(f"{training.name} failed: {answer['error']}\n{answer.get('traceback', '')}")
-    kept = {key: answer[key] for key in ("seconds", "peak_mib", "applied")}
+    kept = {key: answer[key] for key in ("seconds", "peak_mib", "applied", "report")}
     return {"steps": steps, "rate": training.rate, training.split: answer["score"], **kept}
 
 
