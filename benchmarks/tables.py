@@ -61,7 +61,7 @@ TABLES: dict[str, tuple[Any, ...]] = {
     "gains": (headline_tables.gains, "headline", *_FINE_TUNING),
     "headline": (headline_tables.all_arms, "headline"),
     "rivals": (headline_tables.beside_rivals, "epyc-bfloat16"),
-    "long run": (partial(headline_tables.beside_tuned, ["resnet-long"]), "epyc-bfloat16"),
+    "advice": (headline_tables.at_advised_steps, "headline"),
     "untuned": (partial(headline_tables.beside_tuned, _UNTUNED), "epyc-bfloat16", "epyc-float32"),
     "compilation": (compilation.summary, "compilation-epyc"),
     "loader": (jpegs.summary, "loader"),
