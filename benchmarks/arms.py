@@ -12,6 +12,7 @@ import sooner
 from benchmarks.harness import Options, clock, new_process, peak_mebibytes
 from benchmarks.models import loss_of
 from benchmarks.tasks import TRAINABLE
+from sooner.autotune.hardware import has_native_bfloat16
 from sooner.comparing.measuring import Booster
 from sooner.demo import training
 
@@ -164,14 +165,18 @@ def expert_arms(name: str, tuned: Arm, options: Options) -> dict[str, Arm]:
     kernels = ["default"]
     if not TRAINABLE[name].takes_images or "Attention" in repr(TRAINABLE[name].model()):
         kernels += ["matmul", "float32"] if on_cpu else ["flash", "efficient", "cudnn"]
+    # Page faults can hide what the layout gains, and a slow attention kernel what autocast does.
+    doubtful = {"channels-last": "channels_last"} if TRAINABLE[name].takes_images else {}
+    if has_native_bfloat16(torch.device(options.device)):
+        doubtful["autocast"] = "autocast"
     arms = {"tuned": tuned}
     for kernel in kernels:
         config = {"attention": {"use": kernel}, "allocator": {"use": on_cpu}}
         boost = {"level": "O0", "config": config}
         arms[f"{kernel} attention"] = Arm(tuned.mix, boost)
-        # Until the allocator is set, page faults can hide what the layout gains.
-        if TRAINABLE[name].takes_images and "channels_last" not in tuned.mix:
-            arms[f"{kernel} attention, channels-last"] = Arm(("channels_last", *tuned.mix), boost)
+        for label, switch in doubtful.items():
+            if switch not in tuned.mix:
+                arms[f"{kernel} attention, {label}"] = Arm((switch, *tuned.mix), boost)
     return arms
 
 
