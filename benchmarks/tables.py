@@ -15,7 +15,6 @@ from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
 from benchmarks.ideas import tables as ideas
 from benchmarks.scripts import jpegs, public
-from benchmarks.tasks import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -50,7 +49,7 @@ _SUITES = {
 _FINE_TUNING = ("fine-tuning-xeon", "fine-tuning-epyc", "lora-bfloat16")
 _LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
-_UNTUNED = [name for name in headline_tables.TITLES if TASKS[name].is_held_out]
+_UNTUNED = ["densenet", "resnet50", "distilgpt2", "smollm2"]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
     **{
