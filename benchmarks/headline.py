@@ -119,9 +119,9 @@ class _Row:
         for seed in self.options.seeds:
             is_first = seed == self.options.seeds[0]
             runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
-            share = runs["fast"]["seconds"] / baseline_seconds(runs)
-            if is_first and share < 1:  # without a gain, there is no claim to check
-                steps = max(2, round(share * self.steps))
+            share_of_time = runs["fast"]["seconds"] / baseline_seconds(runs)
+            if is_first and share_of_time < 1:  # without a gain, there is no claim to check
+                steps = max(2, round(share_of_time * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
             if runs["fast"]["steps"] != advised:
                 self._train(f"{ADVISED}/seed {seed}", {ADVISED: (FAST, advised)}, seed)
