@@ -120,7 +120,7 @@ def _settle() -> None:
     """Steps that autotuning is still timing do not count."""
     _take_steps(2)
     run = _Worker.current.trainer.run
-    autotuner = run and run._runtime.lineup.supervisor
+    autotuner = run and run._runtime.pipeline.supervisor
     while autotuner and not autotuner.is_settled:
         _take_steps(1)
 

@@ -14,7 +14,7 @@ import sooner
 from benchmarks.harness import Options, Results, clock, in_new_process, table
 from benchmarks.models import loss_of
 from benchmarks.peers import import_peer
-from benchmarks.turns import Conductor, Seat
+from benchmarks.turns import Conductor, Slot
 from benchmarks.workloads import WORKLOADS
 from sooner import integrations
 
@@ -107,10 +107,10 @@ _BARE = "The bare loop"
 _LOOPS = {_BARE: _bare, "Hugging Face Trainer": _hugging_face, "Lightning": _lightning}
 
 
-def _step_seconds(loop: str, boosts: bool, options: Options, seat: Seat) -> list[float]:
-    with seat.taken() as next_turn:
+def _step_seconds(loop: str, boosts: bool, options: Options, slot: Slot) -> list[float]:
+    with slot.taken() as next_turn:
         torch.manual_seed(0)
-        model, batches = _Classifier().to(options.device), _Batches(options, seat.turns, next_turn)
+        model, batches = _Classifier().to(options.device), _Batches(options, slot.turns, next_turn)
         _LOOPS[loop](model, _WORKLOAD.optimizer(model, _WORKLOAD.rate, None), batches, boosts)
     return batches.seconds
 
@@ -121,7 +121,7 @@ def _time_in_turns(options: Options) -> dict[str, list[float]]:
     with ThreadPoolExecutor(len(arms)) as threads, Conductor(turns) as conductor:
         runs = {}
         for arm in arms:
-            runs[arm] = threads.submit(in_new_process, _step_seconds, *arm, options, conductor.seat)
+            runs[arm] = threads.submit(in_new_process, _step_seconds, *arm, options, conductor.slot)
             conductor.admit(runs[arm])
         conductor.conduct()
     return {

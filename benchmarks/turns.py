@@ -11,7 +11,7 @@ _TOKEN = b"."
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     address: tuple[str, int]
     turns: int
 
@@ -33,22 +33,22 @@ class Conductor(contextlib.ExitStack):
         super().__init__()
         self._server = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self._server.settimeout(0.2)
-        self.seat = Seat(self._server.getsockname(), turns)
-        self._seated: dict[socket.socket, Future[Any]] = {}
+        self.slot = Slot(self._server.getsockname(), turns)
+        self._admitted: dict[socket.socket, Future[Any]] = {}
 
     def admit(self, run: Future[Any]) -> None:
         """Waits until the process behind `run` has ended its first turn."""
         while not run.done():
             with contextlib.suppress(TimeoutError):
                 connection = self.enter_context(self._server.accept()[0])
-                self._seated[connection] = run
+                self._admitted[connection] = run
                 return self._await_end_of_turn(connection)
         run.result()
 
     def conduct(self) -> None:
-        """Until every process has left its seat."""
-        while self._seated:
-            for connection in list(self._seated):
+        """Until every process has left its slot."""
+        while self._admitted:
+            for connection in list(self._admitted):
                 self._give_turn(connection)
 
     def _give_turn(self, connection: socket.socket) -> None:
@@ -57,15 +57,15 @@ class Conductor(contextlib.ExitStack):
 
     def _await_end_of_turn(self, connection: socket.socket) -> None:
         if not connection.recv(1):
-            self._seated.pop(connection).result()  # raises, if it has failed
+            self._admitted.pop(connection).result()  # raises, if it has failed
 
 
-def in_turns(turns: int, jobs: Mapping[str, Callable[[Seat], Any]]) -> dict[str, Any]:
-    """Each job is called in a thread, and takes its seat in a process of its own."""
+def in_turns(turns: int, jobs: Mapping[str, Callable[[Slot], Any]]) -> dict[str, Any]:
+    """Each job is called in a thread, and takes its slot in a process of its own."""
     with ThreadPoolExecutor(len(jobs)) as threads, Conductor(turns) as conductor:
         runs = {}
         for label, job in jobs.items():
-            runs[label] = threads.submit(job, conductor.seat)
+            runs[label] = threads.submit(job, conductor.slot)
             conductor.admit(runs[label])
         conductor.conduct()
     return {label: run.result() for label, run in runs.items()}

@@ -14,7 +14,7 @@ from benchmarks.arms import Arm
 from benchmarks.harness import Options, peak_mebibytes
 from benchmarks.rivals import RIVALS
 from benchmarks.tasks import TASKS
-from benchmarks.turns import Seat, in_turns
+from benchmarks.turns import Slot, in_turns
 from sooner.comparing.measuring import Booster, measure
 from sooner.comparing.processes import Processes
 from sooner.comparing.recipes import PLAIN, PLAIN_RECIPE, Recipe
@@ -36,12 +36,12 @@ class _Training:
     options: Options
     rate: float
     split: str
-    seat: Seat
+    slot: Slot
     peak_mib: float = math.nan
 
     def __call__(self, boost: Booster, steps: int, seed: int) -> float:
-        task, turns = TASKS[self.name], self.seat.turns
-        with self.seat.taken() as next_turn:
+        task, turns = TASKS[self.name], self.slot.turns
+        with self.slot.taken() as next_turn:
             batches = task.batches(self.options, seed)
             kind = RIVALS[self.arm.rival]
             trainer = kind(self.name, self.arm, self.options, seed, self.rate, boost)
@@ -83,8 +83,8 @@ def train(
     """Whole runs of the given lengths. They take turns, so that drift hits all alike."""
     turns = math.ceil(max(steps for _, steps in arms.values()) / _STEPS_PER_TURN)
 
-    def job(arm: Arm, steps: int, seat: Seat) -> dict[str, Any]:
-        return _run(_Training(name, arm, options, rate, split, seat), steps, seed)
+    def job(arm: Arm, steps: int, slot: Slot) -> dict[str, Any]:
+        return _run(_Training(name, arm, options, rate, split, slot), steps, seed)
 
     return in_turns(turns, {label: partial(job, *own) for label, own in arms.items()})
 

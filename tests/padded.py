@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sooner.methods.same_maths.deferred import Ledger, defer
+from sooner.transforms.deferred import Ledger, defer
 
 VOCABULARY, WIDTH, HEADS = 11, 8, 2
 PADDINGS = ("right", "left", "holes", "none", "empty row")

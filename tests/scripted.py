@@ -18,7 +18,7 @@ class Scripted:
         self.run = sooner.boost(model, self.optimizer, level, methods=methods, **arguments)
         self.forward, self.history = model, []
         runtime = self.run._runtime
-        self.autotuner, stopwatch = runtime.lineup.supervisor, runtime.passes.stopwatch
+        self.autotuner, stopwatch = runtime.pipeline.supervisor, runtime.passes.stopwatch
         real = stopwatch.end_update
 
         def note_choices(*_):

@@ -25,7 +25,7 @@ X = batch(0)[0]
 
 @pytest.fixture(autouse=True)
 def _native_bfloat16(monkeypatch):
-    monkeypatch.setattr("sooner.methods.same_maths.bfloat16.has_native_bfloat16", lambda _: True)
+    monkeypatch.setattr("sooner.transforms.bfloat16.has_native_bfloat16", lambda _: True)
 
 
 def small_convnet():
@@ -71,7 +71,7 @@ def test_a_precision_must_win_clearly():
 
 
 def test_emulated_bfloat16_is_not_tried_and_pins_are_not_timed(monkeypatch):
-    monkeypatch.setattr("sooner.methods.same_maths.bfloat16.has_native_bfloat16", lambda _: False)
+    monkeypatch.setattr("sooner.transforms.bfloat16.has_native_bfloat16", lambda _: False)
     methods = (m.Bfloat16(), m.ChannelsLast(True), m.Attention("untimed"))
     loop = Scripted(Hybrid(), lambda on: 2.0 ** len(on), *methods).train(X, 8)
     assert "no native bfloat16" in loop.report
@@ -93,7 +93,7 @@ def test_the_gain_is_that_of_all_choices_together():
         Hybrid(), lambda on: seconds({k: v for k, v in on.items() if "fused" not in k}), *methods
     )
     loop.settle(X).train(X, 64)
-    gain = loop.autotuner.gain(loop.run._runtime.attachment.recent_steps)
+    gain = loop.autotuner.gain(loop.run._runtime.run_state.recent_steps)
     assert (gain.ratio, gain.unmeasured) == (pytest.approx(1.1 / 0.45), [])
 
 
@@ -172,7 +172,7 @@ def test_a_convolution_that_is_slow_under_autocast_stays_in_float32(monkeypatch)
     def layer_seconds(dry_run, op, in_float32):
         return 10.0 if op.module.groups > 1 and not in_float32 else 1.0
 
-    monkeypatch.setattr("sooner.methods.same_maths.float32_convolutions._time_layer", layer_seconds)
+    monkeypatch.setattr("sooner.transforms.float32_convolutions._time_layer", layer_seconds)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3, 2, groups=4), nn.Conv2d(4, 4, 1))
     methods = (m.Bfloat16(True), m.Float32Convolutions())
     loop = Scripted(model, lambda on: 0.3 if "float32_convolutions" in on else 1.0, *methods)

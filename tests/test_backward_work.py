@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import sooner
 from sooner.autotune import hardware
 from sooner.methods import FrozenPrefix, KeptActivations
-from sooner.methods.same_maths import kept_activations
+from sooner.transforms import kept_activations
 
 RUNS = []
 

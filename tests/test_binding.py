@@ -123,7 +123,7 @@ def test_few_updates_are_watched_while_no_method_needs_them_and_changes_are_stil
         train(*pair, steps=40)
     assert_same(weights_of(model), weights_of(plain))
     assert (run.updates, len(bystander.backwards)) == (40, 3)
-    assert len(run._runtime.attachment.recent_steps) == 3
+    assert len(run._runtime.run_state.recent_steps) == 3
     train(model, optimizer, steps=34, size=64)
     assert bystander.plans == [((8, 16),), ((64, 16),)]
     optimizer.load_state_dict(optimizer.state_dict())

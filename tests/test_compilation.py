@@ -16,10 +16,10 @@ from benchmarks.models import TransformerBlock
 from sooner import methods as m
 from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
-from sooner.graph.repeats import repeated_blocks
-from sooner.graph.sandbox import Inputs
-from sooner.graph.trace import trace_forward
-from sooner.methods.same_maths import cuda_graphs
+from sooner.profile.repeats import repeated_blocks
+from sooner.profile.sandbox import Inputs
+from sooner.profile.trace import trace_forward
+from sooner.transforms import cuda_graphs
 
 
 class Compiler:

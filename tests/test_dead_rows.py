@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import sooner
 from sooner.errors import SoonerWarning
 from sooner.methods import Bfloat16, Compile, DeadRows, Dropout
-from sooner.methods.same_maths import dead_rows
-from sooner.methods.same_maths.deferred import Deferred
+from sooner.transforms import dead_rows
+from sooner.transforms.deferred import Deferred
 
 
 class Loop:

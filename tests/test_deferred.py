@@ -27,7 +27,7 @@ from padded import (
 from torch import nn
 from torch.testing import assert_close
 
-from sooner.methods.same_maths.deferred import (
+from sooner.transforms.deferred import (
     Deferred,
     attention,
     blocks,

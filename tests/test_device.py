@@ -24,8 +24,8 @@ from sooner import ft
 from sooner import methods as m
 from sooner._torch_private import has_cuda_graph_trees
 from sooner._versions import cuda_matmul_precision, torch_is_at_least
-from sooner.methods.same_maths import cuda_graphs, fused_optimizer
-from sooner.methods.same_maths.tf32 import TF32
+from sooner.transforms import cuda_graphs, fused_optimizer
+from sooner.transforms.tf32 import TF32
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="`make gpu` runs it on a CUDA device")
 LEVELS = ("O0", "O1", "O2", "safe", "fast")
@@ -42,7 +42,7 @@ def waits_of(loop, steps=range(4, TOTAL_STEPS - 1)):
         loop.step(*batches[0])
         waits.found.clear()
         for index in steps:
-            assert not any(method.needs_times for method in loop.run._runtime.lineup.listeners)
+            assert not any(method.needs_times for method in loop.run._runtime.pipeline.listeners)
             if DEVICE == "cuda":
                 torch.cuda.set_sync_debug_mode("error")
             try:

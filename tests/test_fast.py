@@ -155,7 +155,7 @@ def test_the_prefix_grows_and_each_layer_slows_before_it_stops():
         optimizer.step()
         rates.append([(b - w).mean().item() for b, w in zip(before, weights, strict=True)])
         assert ("frozen prefix" in report_of(run)) == (
-            index < 39 and run._runtime.lineup.frozen_parameters() != []
+            index < 39 and run._runtime.pipeline.frozen_parameters() != []
         )
     rates = torch.tensor(rates)
     assert (rates[1:] <= rates[:-1] + 1e-5).all()

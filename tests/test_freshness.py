@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from benchmarks.models import GPT, ViT, mobilenet_v2
-from sooner.graph.freshness import sign_of_training
+from sooner.profile.freshness import sign_of_training
 
 INITIALISERS = {
     "default": lambda weight: weight,

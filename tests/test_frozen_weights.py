@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sooner
 from sooner.methods import Bfloat16, Compile, DeadRows, FrozenWeights
-from sooner.methods.same_maths.cast_weight import copies_of
+from sooner.transforms.cast_weight import copies_of
 
 
 class Adapted(nn.Module):

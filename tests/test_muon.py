@@ -17,10 +17,10 @@ from benchmarks.muon_operators import operators_in_step
 from sooner.errors import SoonerWarning
 from sooner.functional import orthogonalize
 from sooner.functional.orthogonal import orthogonalize_together
-from sooner.graph.roles import weights_in
-from sooner.graph.sandbox import Inputs
-from sooner.graph.trace import trace_forward
 from sooner.methods import Muon
+from sooner.profile.roles import weights_in
+from sooner.profile.sandbox import Inputs
+from sooner.profile.trace import trace_forward
 
 
 def mlp():

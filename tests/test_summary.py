@@ -24,7 +24,7 @@ X = torch.ones(4, 16)
 def _no_earlier_runs():
     """Their updates could fall among those of a made-up clock, and count as other networks'."""
     for runtime in all_runtimes():
-        runtime.attachment.update_ends.clear()
+        runtime.run_state.update_ends.clear()
 
 
 def ticking(monkeypatch, *seconds):
@@ -49,7 +49,7 @@ def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
 def test_what_happens_every_few_updates_counts_and_one_pause_does_not(monkeypatch):
     ticking(monkeypatch, *[0.15] * 15, 4.15)
     loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()).train(X, 321)
-    loop.run._runtime.attachment.update_ends[-1] += 3600
+    loop.run._runtime.run_state.update_ends[-1] += 3600
     _, time, advice = loop.run.summary().splitlines()
     assert 400 <= float(time.split()[1]) <= 425
     assert "of the time goes to data and the loop's own code" in advice
@@ -93,7 +93,7 @@ def test_a_starved_loop_is_told_why_its_loader_is_left_alone(monkeypatch):
 def test_a_read_on_every_update_is_found_with_its_line(read, every):
     loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer())
     # The CPU stands in for a device that has to be waited for.
-    loop.run._runtime.attachment.host_reads = HostReads(free_device="none")
+    loop.run._runtime.run_state.host_reads = HostReads(free_device="none")
     for step in range(16):
         loop.train(X, 1)
         if step % every == 0:

@@ -9,7 +9,7 @@ from padded import LAYERS, LOSSES, PADDINGS, Tagger, deferring, padded_batch
 from torch.testing import assert_close
 
 from sooner._versions import torch_is_at_least
-from sooner.methods.same_maths.deferred import varlen
+from sooner.transforms.deferred import varlen
 
 
 def reference(query, key, value, query_starts, key_starts, *most, scale, window_size):

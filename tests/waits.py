@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sooner.graph.pytree import tensors_in
-from sooner.methods.same_maths.deferred import Deferred
+from sooner.profile.pytree import tensors_in
+from sooner.transforms.deferred import Deferred
 
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

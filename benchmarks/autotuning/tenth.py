@@ -50,7 +50,7 @@ def _trial(saves: bool, device: str) -> dict[str, Any]:
     model.is_short = not saves
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     run = sooner.boost(model, optimizer, "O0", methods=[Flip(saves)], total_steps=_STEPS)
-    while not run._runtime.lineup.supervisor.is_settled:
+    while not run._runtime.pipeline.supervisor.is_settled:
         model(
             torch.randn(256, _WIDTH, device=device, requires_grad=True)
         ).square().mean().backward()

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sooner.autotune.hardware import has_native_bfloat16
-from sooner.graph.pytree import map_tensors
 from sooner.methods import Bfloat16
+from sooner.profile.pytree import map_tensors
 
 
 def summed_in_float32(product: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -34,7 +34,7 @@ def _recipe(text: str) -> Recipe:
 def _measure(results: Results, turns: int, function: Callable[..., Any], jobs: dict) -> None:
     """Those of `jobs`, given as arguments by key, that the file lacks."""
     missing = {
-        key: lambda seat, args=args: in_new_process(function, seat, *args)
+        key: lambda slot, args=args: in_new_process(function, slot, *args)
         for key, args in jobs.items()
         if key not in results.measurements
     }

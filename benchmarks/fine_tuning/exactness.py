@@ -16,7 +16,7 @@ from benchmarks.harness import Options, Results, table
 from benchmarks.peers import import_peer
 from benchmarks.zoo.specimens import SPECIMENS
 from sooner.methods import DeadRows
-from sooner.methods.same_maths.deferred import Deferred
+from sooner.transforms.deferred import Deferred
 
 SIDES = ("right", "left")
 ZOO = (

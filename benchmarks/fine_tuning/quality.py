@@ -14,7 +14,7 @@ from benchmarks.fine_tuning.examples import IGNORED, SORTED_BATCHES, Example, fl
 from benchmarks.fine_tuning.trainer import Recipe, Trainer
 from benchmarks.fine_tuning.workloads import WORKLOADS, Workload
 from benchmarks.harness import peak_mebibytes, table
-from benchmarks.turns import Seat
+from benchmarks.turns import Slot
 from benchmarks.whole_runs import spread
 
 TURNS = 10
@@ -56,11 +56,11 @@ def _score(model: nn.Module, workload: Workload, examples: list[Example], device
 
 
 def train(
-    seat: Seat, name: str, recipe: Recipe, seed: int, splits: list[str], folder: Path, device: str
+    slot: Slot, name: str, recipe: Recipe, seed: int, splits: list[str], folder: Path, device: str
 ) -> dict[str, Any]:
     """The time is that of `boost` and of all steps, with a linear warm-up and decay."""
     workload, steps = WORKLOADS[name], recipe.steps
-    with seat.taken() as next_turn:
+    with slot.taken() as next_turn:
         examples, tests = (workload.examples(folder, split) for split in ("train", "test"))
         for rows in (examples, tests):
             random.Random(0).shuffle(rows)
@@ -73,9 +73,9 @@ def train(
         )
         batches = _batches(examples[first:], workload.batch_size, recipe, seed)
         collate, times = flattened if recipe.arm == "flattened" else padded, []
-        for turn in range(1, seat.turns + 1):
+        for turn in range(1, slot.turns + 1):
             next_turn()
-            for batch in itertools.islice(batches, turn * steps // seat.turns - len(times)):
+            for batch in itertools.islice(batches, turn * steps // slot.turns - len(times)):
                 times.append(trainer.step(collate(batch)))
                 scheduler.step()
         peak = peak_mebibytes(device)

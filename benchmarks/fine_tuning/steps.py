@@ -13,7 +13,7 @@ from benchmarks.fine_tuning.trainer import ARMS, Recipe, Trainer
 from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import peak_mebibytes, table
 from benchmarks.peers import import_peer
-from benchmarks.turns import Seat
+from benchmarks.turns import Slot
 from sooner.methods import DeadRows, Dropout
 
 # For each workload: the steps that are timed, and the length of the run that they stand for.
@@ -28,9 +28,9 @@ def _tokens(batches: list[Batch]) -> int:
     )
 
 
-def measure(seat: Seat, name: str, arm: str, folder: Path, device: str) -> dict[str, Any]:
+def measure(slot: Slot, name: str, arm: str, folder: Path, device: str) -> dict[str, Any]:
     """A step's time is scaled to a batch of average length, since few are timed."""
-    with seat.taken() as next_turn:
+    with slot.taken() as next_turn:
         workload, (timed_steps, run_length) = WORKLOADS[name], LENGTHS[name]
         examples, size = workload.examples(folder, "train"), workload.batch_size
         collate = flattened if arm == "flattened" else padded
@@ -43,11 +43,11 @@ def measure(seat: Seat, name: str, arm: str, folder: Path, device: str) -> dict[
         trainer, first, seconds = Trainer(name, Recipe(arm, run_length, 3e-4), 0, device), [], []
         for batch in (others := others if arm == "safe" else timed[:1]):
             first.append(trainer.step(batch))
-            if arm == "safe" and trainer.run._runtime.lineup.supervisor.is_settled:
+            if arm == "safe" and trainer.run._runtime.pipeline.supervisor.is_settled:
                 break
-        for turn in range(1, seat.turns + 1):
+        for turn in range(1, slot.turns + 1):
             next_turn()
-            seconds += map(trainer.step, timed[len(seconds) : turn * len(timed) // seat.turns])
+            seconds += map(trainer.step, timed[len(seconds) : turn * len(timed) // slot.turns])
     per_token = sum(seconds) / _tokens(timed)
     return {
         "seconds": per_token * size * statistics.fmean(len(tokens) for tokens, _ in examples),

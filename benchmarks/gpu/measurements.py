@@ -81,7 +81,7 @@ class Trainer:
 def _is_tuning(run: sooner.Run | None) -> bool:
     if run is None or run.updates >= _MOST_TUNING_STEPS:
         return False
-    return not run._runtime.lineup.supervisor.is_settled
+    return not run._runtime.pipeline.supervisor.is_settled
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ class Run:
 
     def __init__(self, engine: Runtime, level: str, left_out: Mapping[str, str]) -> None:
         self._runtime, self._level = engine, level
-        self._left_out = {**left_out, **engine.lineup.left_out}
+        self._left_out = {**left_out, **engine.pipeline.left_out}
 
     @property
     def applied(self) -> list[str]:
@@ -37,7 +37,7 @@ class Run:
     @property
     def updates(self) -> int:
         """How many times the weights have changed, counting from before a resume."""
-        return self._runtime.budget.updates - self._runtime.attachment.overflows.count
+        return self._runtime.budget.updates - self._runtime.run_state.overflows.count
 
     @property
     def updated(self) -> bool:
@@ -45,8 +45,8 @@ class Run:
 
         False inside an accumulation window and after an overflow. The next training pass clears it.
         """
-        attachment = self._runtime.attachment
-        return attachment.updated and not attachment.overflows.last
+        run_state = self._runtime.run_state
+        return run_state.updated and not run_state.overflows.last
 
     @property
     def finished(self) -> bool:
@@ -80,7 +80,7 @@ class Run:
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"attach takes a DistributedDataParallel, got {type(ddp).__name__}.")
-        if not any(module is self._runtime.attachment.model for module in ddp.modules()):
+        if not any(module is self._runtime.run_state.model for module in ddp.modules()):
             raise ValueError("This wrapper holds another model. Wrap the one that was boosted.")
         self._runtime.meet(ddp)
         self._runtime.ranks.attached = ddp
@@ -128,16 +128,16 @@ class Run:
 
     def _advice(self) -> list[str]:
         runtime, advice = self._runtime, []
-        if self._level == "fast" and runtime.attachment.pretrained is not None:
-            is_pretrained, reason = runtime.attachment.pretrained
+        if self._level == "fast" and runtime.run_state.pretrained is not None:
+            is_pretrained, reason = runtime.run_state.pretrained
             advice.append(
                 f"The weights count as {'pretrained' if is_pretrained else 'fresh'}: {reason}."
             )
         if self._level == "fast":
             advice += advice_on_steps(runtime.methods)
-        if runtime.reducer.obstacle:
+        if runtime.reducer.skip_reason:
             advice.append(
-                f"DDP sends all gradients on every pass, since {runtime.reducer.obstacle}."
+                f"DDP sends all gradients on every pass, since {runtime.reducer.skip_reason}."
             )
         if states := [state for method in runtime.methods if (state := method.unfinished())]:
             advice.append(

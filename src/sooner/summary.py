@@ -26,15 +26,15 @@ class Summary(str):
 
 
 def summarize_run(runtime: Runtime, level: str) -> Summary:
-    steps = _later_half(list(runtime.attachment.recent_steps))
+    steps = _later_half(list(runtime.run_state.recent_steps))
     if not steps:
-        is_timed = bool(runtime.lineup.watchers)
+        is_timed = bool(runtime.pipeline.watchers)
         why = "no update has been timed yet" if is_timed else f"level {level!r} times no update"
         advice = "train for a few steps" if is_timed else 'level "safe" autotunes, and times it'
         return Summary(f"Gain: not measured, since {why}.\nTime: not measured.\nNext: {advice}.")
     seconds = {phase: _usual([getattr(step, phase) for step in steps]) for phase in _PHASES}
     # Not all updates are timed by phase, so those that are may miss a rollout or a validation.
-    ends = _later_half(list(runtime.attachment.update_ends))
+    ends = _later_half(list(runtime.run_state.update_ends))
     gaps = [b - a for a, b in itertools.pairwise(ends)] or [step.total for step in steps]
     total, busy = _usual(gaps), sum(seconds.values())
     shares = {"data": max(0.0, 1 - busy / total)}
@@ -50,7 +50,7 @@ def summarize_run(runtime: Runtime, level: str) -> Summary:
 
 
 def is_settled(runtime: Runtime) -> bool:
-    autotuner, loader = runtime.lineup.supervisor, loader_of(runtime)
+    autotuner, loader = runtime.pipeline.supervisor, loader_of(runtime)
     is_trying = loader is not None and loader.feed is not None and not loader.feed.is_settled
     return not is_trying and (not isinstance(autotuner, Autotuner) or autotuner.is_settled)
 
@@ -65,7 +65,7 @@ def _later_half(items: list[Item]) -> list[Item]:
 
 
 def _overlaps(other: Runtime, ends: Sequence[float]) -> bool:
-    return bool(ends) and any(ends[0] < end < ends[-1] for end in other.attachment.update_ends)
+    return bool(ends) and any(ends[0] < end < ends[-1] for end in other.run_state.update_ends)
 
 
 def _usual(seconds: list[float]) -> float:
@@ -79,7 +79,7 @@ def _duration(seconds: float) -> str:
 
 
 def _gain(runtime: Runtime, steps: Sequence[StepTimes], total: float) -> str:
-    autotuner, loader = runtime.lineup.supervisor, loader_of(runtime)
+    autotuner, loader = runtime.pipeline.supervisor, loader_of(runtime)
     saved, error = 0.0, 0.0
     untimed = [
         m.name for m in runtime.methods if m.applied and not isinstance(m, Autotuned | Loader)
@@ -126,7 +126,7 @@ def _bottleneck(
                 remedy = f"the loader is left alone, since {feed.objection}"
             return f"{waiting:.0%} of the time waits for data; {remedy}"
         outside -= waiting
-    if place := runtime.attachment.host_reads.place:
+    if place := runtime.run_state.host_reads.place:
         return (
             f"the loop reads the loss or another number on every step ({place}), which waits for "
             "the device; read it less often"

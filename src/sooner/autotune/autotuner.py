@@ -13,7 +13,7 @@ from sooner.autotune.method import Autotuned, Phase
 from sooner.autotune.options import Options
 from sooner.autotune.search import Outlook, Search
 from sooner.autotune.start import PENDING, start
-from sooner.graph.sandbox import device_of
+from sooner.profile.sandbox import device_of
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Call, StepTimes
 from sooner.runtime.method import AUTO, Method, Stage

@@ -6,7 +6,7 @@ import torch
 
 from sooner.autotune.checks import Check
 from sooner.autotune.method import Autotuned
-from sooner.graph.trace import Trace
+from sooner.profile.trace import Trace
 from sooner.runtime.context import Context
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward

@@ -11,8 +11,8 @@ from torch import nn
 
 from sooner._torch_private import onednn_runs_bfloat16
 from sooner._versions import cpu_has_bfloat16
-from sooner.graph.trace import Op, Trace
-from sooner.graph.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from sooner.profile.trace import Op, Trace
+from sooner.profile.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 
 # The widest block of channels in oneDNN's float32 kernels.
 _ONEDNN_BLOCK = 16

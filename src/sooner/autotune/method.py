@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 
 from sooner.errors import ConfigError, suggest, warn
-from sooner.graph.trace import Trace
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import StepTimes
 from sooner.runtime.method import AUTO, Method, Stage

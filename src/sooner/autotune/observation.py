@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sooner.graph.pytree import leaves, tensors_in
-from sooner.graph.randomness import Generators
-from sooner.graph.snapshot import Attributes
-from sooner.graph.trace import memory_of
+from sooner.profile.pytree import leaves, tensors_in
+from sooner.profile.randomness import Generators
+from sooner.profile.snapshot import Attributes
+from sooner.profile.trace import memory_of
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.method import Method
 

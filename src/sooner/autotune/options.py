@@ -6,7 +6,7 @@ from typing import Any
 from sooner.autotune.checks import Check
 from sooner.autotune.method import Autotuned, Conditions
 from sooner.errors import summarize, warn
-from sooner.graph.trace import Trace
+from sooner.profile.trace import Trace
 from sooner.runtime.context import Context
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.method import AUTO, Stage

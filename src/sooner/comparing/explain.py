@@ -18,8 +18,8 @@ from sooner.comparing.recipes import PLAIN_RECIPE, Recipe
 from sooner.comparing.tasks import Task, TaskSource
 from sooner.comparing.worker import Misuse
 from sooner.errors import TaskError
-from sooner.graph.pytree import tensors_in
-from sooner.graph.sandbox import device_of
+from sooner.profile.pytree import tensors_in
+from sooner.profile.sandbox import device_of
 from sooner.run import Run, method_lines, runtime_behind
 from sooner.summary import is_settled
 

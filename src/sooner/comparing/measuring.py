@@ -17,7 +17,7 @@ from sooner._boost import boost
 from sooner.comparing.recipes import Recipe
 from sooner.comparing.tasks import Task, TaskSource, sources_beside
 from sooner.comparing.worker import Misuse
-from sooner.graph.randomness import Generators
+from sooner.profile.randomness import Generators
 from sooner.run import Run, changing_methods, runtime_behind
 from sooner.runtime.core import runtime_of
 
@@ -47,7 +47,7 @@ class Booster:
         own.pop("epochs", None)  # the length is the comparison's to choose
         options = {"seed": self._seed, **own, **self._recipe, "total_steps": self._steps}
         run = boost(model, optimizer, **options)
-        first = runtime_behind(run).attachment.optimizers[0]
+        first = runtime_behind(run).run_state.optimizers[0]
         self.runs.append((run, first))
         first.register_step_post_hook(lambda own, *_: self.steps_seen.update([own]))
         return self.runs[-1][0]
@@ -103,7 +103,7 @@ def measure(
     seconds = booster.seconds
     runtimes = [runtime for _, optimizer in booster.runs if (runtime := runtime_of(optimizer))]
     updates = max([*(run.updates for run, _ in booster.runs), *booster.steps_seen.values()])
-    window = max((runtime.lineup.calls_per_update for runtime in runtimes), default=1)
+    window = max((runtime.pipeline.calls_per_update for runtime in runtimes), default=1)
     if (
         min(abs(made - steps) for made in (updates, updates * window))
         > _STEP_TOLERANCE * steps + window

@@ -51,7 +51,7 @@ def freeze_cell(
     if reducer_flag and mean is not False:
         divisor = dist.get_world_size() if degree is None else whole_number("degree", degree, 1)
     optimizer.bind(
-        network if isinstance(network, nn.Module) else optimizer.runtime.attachment.model,
+        network if isinstance(network, nn.Module) else optimizer.runtime.run_state.model,
         [Accumulation(window)] if use_grad_accumulation and window > 1 else [],
     )
 
@@ -65,7 +65,7 @@ def freeze_cell(
         loss = network(*args, **kwargs)
         loss.backward(torch.full_like(loss, sens))
         if reducer_flag:
-            frozen = set(optimizer.runtime.lineup.frozen_parameters())
+            frozen = set(optimizer.runtime.pipeline.frozen_parameters())
             trained = [p for p in parameters_of(optimizer) if p.requires_grad and p not in frozen]
             _reduce(trained, divisor)
         optimizer.step()

@@ -82,7 +82,7 @@ class FreezeOpt(OptimizerWrapper):
         try:
             self.runtime = Runtime(network, self, [self.freezing, *extra])
         except BaseException:
-            self.runtime = Runtime(old.attachment.model, self, old.methods)
+            self.runtime = Runtime(old.run_state.model, self, old.methods)
             raise
         finally:
             self.freezing = next(m for m in self.runtime.methods if isinstance(m, ListedFreezing))

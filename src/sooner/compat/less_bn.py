@@ -7,12 +7,12 @@ from torch import nn
 
 from sooner import methods
 from sooner.errors import ConfigTypeError, warn
-from sooner.graph.examples import confirm_runs_after
-from sooner.graph.trace import Trace
-from sooner.graph.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from sooner.layers import CosineHead, RemovedNorm
-from sooner.methods.mindspore.fn_head import has_cosine_head, head_obstacle
+from sooner.methods.mindspore.fn_head import has_cosine_head, head_skip_reason
 from sooner.methods.mindspore.less_bn import plan_removal
+from sooner.profile.examples import confirm_runs_after
+from sooner.profile.trace import Trace
+from sooner.profile.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from sooner.runtime.surgery import replace_modules
 
 
@@ -32,8 +32,8 @@ def LessBN(network: nn.Module, fn_flag: bool = False, *, example: Any = None) ->
             warn("LessBN found no trained BatchNorm in a residual or dense block.")
         if fn_flag and not has_cosine_head(network):
             head = _last_registered_linear(network)
-            if (obstacle := head_obstacle(network, head, trained)) or head is None:
-                warn(f"fn_flag does nothing: {obstacle}.")
+            if (skip_reason := head_skip_reason(network, head, trained)) or head is None:
+                warn(f"fn_flag does nothing: {skip_reason}.")
             else:
                 replace_modules(network, None, {head: CosineHead(head)}, rollback)
         rollback.pop_all()

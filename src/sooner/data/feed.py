@@ -26,7 +26,7 @@ from sooner.data.search import Search
 from sooner.data.transfer import OneAhead
 from sooner.data.workers import Pool, Setting, batches_that_fit, cores_of_this_rank
 from sooner.errors import summarize
-from sooner.graph.pytree import tensors_in
+from sooner.profile.pytree import tensors_in
 
 # Looking for changes of the dataset takes at most one part in so many of the time.
 _INSPECTION_SPACING = 200

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import version_of
-from sooner.graph.pytree import map_tensors
+from sooner.profile.pytree import map_tensors
 
 
 class Staged(Tensor):

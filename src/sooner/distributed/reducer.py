@@ -19,8 +19,8 @@ from sooner._torch_private import after_backward, own_reduction_of, replace_redu
 from sooner.distributed.buckets import Reduction, cut_into_buckets
 from sooner.distributed.collectives import Collectives
 from sooner.errors import ConfigError
-from sooner.graph.pytree import tensors_in
 from sooner.optim.optimizers import parameters_of
+from sooner.profile.pytree import tensors_in
 
 
 class Demands(Protocol):
@@ -50,9 +50,9 @@ class GradientReducer:
         starts = [bucket_starts] if isinstance(bucket_starts, int) else bucket_starts
         self.bucket_starts = None if starts is None else sorted(set(starts))
         # Why DDP goes on averaging for itself although a method would send less.
-        self.obstacle: str | None = None
+        self.skip_reason: str | None = None
         # One that only a framework knows of.
-        self.known_obstacle: str | None = None
+        self.known_reason: str | None = None
         self._ddp: DistributedDataParallel | None = None
         self._connected = ExitStack()
         self._is_in_charge = False
@@ -75,12 +75,12 @@ class GradientReducer:
             p for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
         ]
         self._hooked: set[Tensor] = set()
-        self._lasting_obstacle = self._find_lasting_obstacle(ddp)
+        self._lasting_skip_reason = self._find_lasting_skip_reason(ddp)
         size = self._demands.node_size or collectives.size
         self._averagers = collectives.node(size) if size > 1 else None
         self._connected.callback(setattr, self, "_ddp", None)
 
-    def _find_lasting_obstacle(self, ddp: DistributedDataParallel) -> str | None:
+    def _find_lasting_skip_reason(self, ddp: DistributedDataParallel) -> str | None:
         held = set(parameters_of(self._optimizer))
         if any(p.requires_grad and p not in held for p in self._parameters):
             return "it also trains parameters that the boosted optimizer does not hold"
@@ -95,20 +95,20 @@ class GradientReducer:
         is_wanted = self._is_in_charge or self.bucket_starts is not None
         if not is_wanted and not self._demands.saves_traffic:
             return False
-        self.obstacle = self.known_obstacle or self._lasting_obstacle or own_reduction_of(ddp)
-        if self.obstacle and self._demands.node_size:
+        self.skip_reason = self.known_reason or self._lasting_skip_reason or own_reduction_of(ddp)
+        if self.skip_reason and self._demands.node_size:
             raise ConfigError(
-                f"AdaSum must average gradients in DDP's place, and cannot, since {self.obstacle}. "
-                'Change that, or pass skip=["adasum"].'
+                f"AdaSum must average gradients in DDP's place, and cannot, since "
+                f'{self.skip_reason}. Change that, or pass skip=["adasum"].'
             )
-        if not self._is_in_charge and not self.obstacle:
+        if not self._is_in_charge and not self.skip_reason:
             self._is_in_charge = True
             self._connected.callback(replace_reduction(ddp, self._after_forward))
         return self.is_in_charge
 
     @property
     def is_in_charge(self) -> bool:
-        return self._ddp is not None and self._is_in_charge and not self.obstacle
+        return self._ddp is not None and self._is_in_charge and not self.skip_reason
 
     @property
     def _waits_for_window(self) -> bool:

@@ -47,7 +47,7 @@ class Connection:
             if runtime.ranks.collectives is None:
                 runtime.join(collectives)
             runtime.ranks.collectives = collectives
-        node_size = (runtime and runtime.lineup.node_size) or cluster.size
+        node_size = (runtime and runtime.pipeline.node_size) or cluster.size
         part = shard_index(self._model) if self._sharded else cluster.rank // node_size
         parts, signatures = zip(*gathered(collectives, (part, signature)), strict=True)
         if len(set(signatures)) > 1:
@@ -56,7 +56,7 @@ class Connection:
                 "same on every rank."
             )
         self.parts = list(parts)
-        self.can_resize = not self._sharded and not (runtime and runtime.lineup.node_size)
+        self.can_resize = not self._sharded and not (runtime and runtime.pipeline.node_size)
         if collectives is not None and not self._sharded and node_size > 1:
             self.averagers = collectives.node(node_size)
         if self._sharded and self.replicas == 1 < cluster.size:

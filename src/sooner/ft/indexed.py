@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset
 from sooner.errors import ConfigError
 from sooner.ft.data_plan import DataPlan, Piece, describe, rebuilt_sampler
 from sooner.ft.loader_workers import mix, set_epoch, worker_options
-from sooner.graph.randomness import seeded
+from sooner.profile.randomness import seeded
 
 # The epoch, the number of batches that have been taken from it, and a stream's own state.
 Position = tuple[int, int, Any]

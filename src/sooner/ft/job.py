@@ -24,8 +24,8 @@ from sooner.ft.saver import Saver
 from sooner.ft.step import Step
 from sooner.ft.supervisor import Supervisor
 from sooner.ft.update import Updater
-from sooner.graph.randomness import is_generator
 from sooner.optim.optimizers import require_optimizer
+from sooner.profile.randomness import is_generator
 
 _NAN_POLICIES = ("stop", "skip")
 

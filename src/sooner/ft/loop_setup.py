@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from sooner.errors import ConfigError
 from sooner.ft.packing import copied
-from sooner.graph.randomness import is_generator
 from sooner.optim.optimizers import parameters_of
+from sooner.profile.randomness import is_generator
 
 # Torch's other schedulers are nothing but their state. These hold functions or other schedulers.
 _NEED_A_CONSTRUCTOR = (

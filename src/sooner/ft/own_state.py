@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sooner.distributed.buckets import pieces_of
 from sooner.ft.batches import Batches
-from sooner.graph.randomness import Generators
+from sooner.profile.randomness import Generators
 from sooner.shards import local
 
 # A larger buffer that the model does not save is taken to be a constant, such as a mask.

@@ -121,7 +121,7 @@ class Replica:
         if (runtime := runtime_of(self.optimizer)) is not None:
             # What this rank has decided and the state has not, it must decide again with all.
             runtime.restart()
-            runtime.attachment.pretrained = None
+            runtime.run_state.pretrained = None
         self.optimizer.load_state_dict(state["optimizer"])
         if self.model is None:
             torch._foreach_copy_(held, [weights[i].to(p.device) for i, p in enumerate(held)])

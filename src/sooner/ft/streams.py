@@ -12,7 +12,7 @@ from sooner.errors import ConfigError, warn
 from sooner.ft.indexed import NO_BATCH, Position, Taken
 from sooner.ft.loader_workers import mix, set_epoch, worker_options
 from sooner.ft.packing import pack, unpack
-from sooner.graph.randomness import seeded
+from sooner.profile.randomness import seeded
 
 _END = object()
 

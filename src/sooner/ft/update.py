@@ -57,7 +57,7 @@ class Updater:
         if weight != 1:
             scale_gradients(parameters_of(self._optimizer), weight)
         if collectives is not None:
-            frozen = set(self.runtime.lineup.frozen_parameters() if self.runtime else ())
+            frozen = set(self.runtime.pipeline.frozen_parameters() if self.runtime else ())
             trained = [
                 p for p in parameters_of(self._optimizer) if p.requires_grad and p not in frozen
             ]

@@ -16,8 +16,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from sooner.graph.randomness import Generators
 from sooner.integrations.last_moment import Watch
+from sooner.profile.randomness import Generators
 from sooner.shards import is_shard
 
 

@@ -74,7 +74,7 @@ class LightningCallback(LastMoment):
         ]
         for runtime in map(runtime_of, trainer.optimizers):
             if runtime is not None and not pl_module.automatic_optimization:
-                runtime.reducer.known_obstacle = "Lightning drives it under manual optimization"
+                runtime.reducer.known_reason = "Lightning drives it under manual optimization"
 
     def _network(self, pl_module: nn.Module, parameters: Collection[Any]) -> nn.Module:
         modules = dict(pl_module.named_modules())

@@ -6,25 +6,25 @@ A line here registers a method. Within a stage, methods act in the order of thes
 # isort: off
 from sooner.runtime.method import Method as Method
 
-from sooner.methods.same_maths.bfloat16 import Bfloat16 as Bfloat16
-from sooner.methods.same_maths.float16 import Float16 as Float16
-from sooner.methods.same_maths.dead_rows import DeadRows as DeadRows
-from sooner.methods.same_maths.kept_activations import KeptActivations as KeptActivations
-from sooner.methods.same_maths.frozen_prefix import FrozenPrefix as FrozenPrefix
-from sooner.methods.same_maths.attention import Attention as Attention
-from sooner.methods.same_maths.channels_last import ChannelsLast as ChannelsLast
-from sooner.methods.same_maths.float32_convolutions import (
+from sooner.transforms.bfloat16 import Bfloat16 as Bfloat16
+from sooner.transforms.float16 import Float16 as Float16
+from sooner.transforms.dead_rows import DeadRows as DeadRows
+from sooner.transforms.kept_activations import KeptActivations as KeptActivations
+from sooner.transforms.frozen_prefix import FrozenPrefix as FrozenPrefix
+from sooner.transforms.attention import Attention as Attention
+from sooner.transforms.channels_last import ChannelsLast as ChannelsLast
+from sooner.transforms.float32_convolutions import (
     Float32Convolutions as Float32Convolutions,
 )
-from sooner.methods.same_maths.tf32 import TF32 as TF32
-from sooner.methods.same_maths.cudnn_autotune import CudnnAutotune as CudnnAutotune
-from sooner.methods.same_maths.dropout import Dropout as Dropout
-from sooner.methods.same_maths.allocator import Allocator as Allocator
-from sooner.methods.same_maths.loader import Loader as Loader
-from sooner.methods.same_maths.fused_optimizer import FusedOptimizer as FusedOptimizer
-from sooner.methods.same_maths.cuda_graphs import CudaGraphs as CudaGraphs
-from sooner.methods.same_maths.compilation import Compile as Compile
-from sooner.methods.same_maths.frozen_weights import FrozenWeights as FrozenWeights
+from sooner.transforms.tf32 import TF32 as TF32
+from sooner.transforms.cudnn_autotune import CudnnAutotune as CudnnAutotune
+from sooner.transforms.dropout import Dropout as Dropout
+from sooner.transforms.allocator import Allocator as Allocator
+from sooner.transforms.loader import Loader as Loader
+from sooner.transforms.fused_optimizer import FusedOptimizer as FusedOptimizer
+from sooner.transforms.cuda_graphs import CudaGraphs as CudaGraphs
+from sooner.transforms.compilation import Compile as Compile
+from sooner.transforms.frozen_weights import FrozenWeights as FrozenWeights
 
 from sooner.methods.mindspore.less_bn import LessBN as LessBN
 from sooner.methods.mindspore.fn_head import FNHead as FNHead

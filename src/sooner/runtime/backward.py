@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import after_backward, running_loss
-from sooner.graph.pytree import tensors_in
-from sooner.graph.sandbox import Inputs
+from sooner.profile.pytree import tensors_in
+from sooner.profile.sandbox import Inputs
 from sooner.runtime.events import Backward, Batch, EntryPoint
-from sooner.runtime.lineup import Lineup
+from sooner.runtime.pipeline import Pipeline
 from sooner.runtime.stopwatch import Stopwatch
 
 
@@ -32,8 +32,8 @@ class _Pass:
 
 
 class BackwardPasses:
-    def __init__(self, lineup: Lineup, stopwatch: Stopwatch, *, is_sharded: bool) -> None:
-        self._lineup, self._stopwatch, self._is_sharded = lineup, stopwatch, is_sharded
+    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, *, is_sharded: bool) -> None:
+        self._pipeline, self._stopwatch, self._is_sharded = pipeline, stopwatch, is_sharded
         # The passes that the running backward pass has reached.
         self._reached: dict[_Pass, None] = {}
         self._root: Tensor | None = None
@@ -44,7 +44,7 @@ class BackwardPasses:
         self.loss: Tensor | None = None
 
     def watch(self, entry: EntryPoint, inputs: Inputs, batch: Batch, output: Any) -> None:
-        keeps_gradients = any(m.needs_output_gradients for m in self._lineup.watchers)
+        keeps_gradients = any(m.needs_output_gradients for m in self._pipeline.watchers)
         watched = _Pass(entry, inputs, batch, keeps_gradients)
         self._waiting.append(weakref.ref(watched))
         for index, tensor in enumerate(tensors_in(output)):
@@ -72,7 +72,7 @@ class BackwardPasses:
         if not self._reached:
             self._root = running_loss(watched.thread)
             self._creates_graph = torch.is_grad_enabled()
-            self._lineup.frozen.clear_flags()
+            self._pipeline.frozen.clear_flags()
             after_backward(self._end)
         self._reached[watched] = None
         if watched.keeps_gradients and watched.inputs is not None and gradients[slot] is not None:
@@ -84,7 +84,7 @@ class BackwardPasses:
         loss, node = (None, None) if root is None else (root.detach(), root.grad_fn)
         self._waiting = [ref for ref in self._waiting if ref() not in reached]
         if not self._is_sharded:  # FSDP2 reads the flags until the update
-            self._lineup.frozen.after_backward()
+            self._pipeline.frozen.after_backward()
         self._stopwatch.end("backward")
         for seen in reached:
             if seen.inputs is not None:
@@ -100,5 +100,5 @@ class BackwardPasses:
                 seen.inputs, seen.gradients = None, {}
                 self.batches.append(seen.batch)
                 self.loss = loss
-                for method in self._lineup.watchers:
+                for method in self._pipeline.watchers:
                     method.after_backward(event)

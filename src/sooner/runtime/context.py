@@ -13,11 +13,11 @@ from sooner.distributed.collectives import Collectives
 from sooner.distributed.reducer import Demands, GradientReducer
 from sooner.errors import ConfigError
 from sooner.optim.optimizers import runs_line_search
-from sooner.runtime.attachment import Attachment
 from sooner.runtime.budget import Budget
 from sooner.runtime.interception import Around
+from sooner.runtime.run_state import RunState
 from sooner.runtime.surgery import replace_modules
-from sooner.runtime.wrappings import Owner
+from sooner.runtime.wrappers import Owner
 
 Value = TypeVar("Value")
 
@@ -33,30 +33,30 @@ class AllMethods(Demands, Protocol):
 class Context:
     """It leads to no other method, and none of its attributes can be set."""
 
-    __slots__ = ("_attachment", "_demands", "_owner", "_reducer")
+    __slots__ = ("_demands", "_owner", "_reducer", "_run_state")
 
     def __init__(
-        self, attachment: Attachment, demands: AllMethods, reducer: GradientReducer, owner: Owner
+        self, run_state: RunState, demands: AllMethods, reducer: GradientReducer, owner: Owner
     ) -> None:
-        self._attachment, self._demands, self._reducer = attachment, demands, reducer
+        self._run_state, self._demands, self._reducer = run_state, demands, reducer
         self._owner = owner
 
     @property
     def model(self) -> nn.Module:
-        return self._attachment.network
+        return self._run_state.network
 
     @property
     def optimizer(self) -> Optimizer:
         """The one whose steps are the run's updates."""
-        return self._attachment.optimizers[0]
+        return self._run_state.optimizers[0]
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return tuple(self._attachment.optimizers)
+        return tuple(self._run_state.optimizers)
 
     @property
     def budget(self) -> Budget:
-        return self._attachment.keeper.budget
+        return self._run_state.keeper.budget
 
     @property
     def updates(self) -> int:
@@ -69,25 +69,25 @@ class Context:
 
     @property
     def seed(self) -> int:
-        return self._attachment.seed
+        return self._run_state.seed
 
     @property
     def example(self) -> Any:
         """What the user passed as `example`, during `set_up`."""
-        return self._attachment.example
+        return self._run_state.example
 
     @property
     def loader(self) -> Any:
         """What the user passed as `loader`."""
-        return self._attachment.loader
+        return self._run_state.loader
 
     @property
     def is_sharded(self) -> bool:
-        return self._attachment.is_sharded
+        return self._run_state.is_sharded
 
     @property
     def is_compiled_by_user(self) -> bool:
-        return self._attachment.is_compiled_by_user
+        return self._run_state.is_compiled_by_user
 
     @property
     def has_compiled_modules(self) -> bool:
@@ -97,7 +97,7 @@ class Context:
     @property
     def is_pretrained(self) -> bool:
         """Judged when first asked, which all ranks must do at the same point."""
-        return self._attachment.is_pretrained()
+        return self._run_state.is_pretrained()
 
     @property
     def has_freezing(self) -> bool:
@@ -111,7 +111,7 @@ class Context:
 
     def trained_parameters(self) -> dict[nn.Parameter, str]:
         """Those that an optimizer holds and the user has not frozen, with their names."""
-        named = self._attachment.optimized_parameters()
+        named = self._run_state.optimized_parameters()
         return {p: name for p, name in named.items() if p.requires_grad}
 
     def frozen_parameters(self) -> Sequence[Tensor]:
@@ -120,17 +120,17 @@ class Context:
 
     @property
     def collectives(self) -> Collectives | None:
-        return self._attachment.ranks.collectives
+        return self._run_state.ranks.collectives
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        ranks = self._attachment.ranks
+        ranks = self._run_state.ranks
         return ranks.attached if ranks.ddp is None else ranks.ddp
 
     @property
     def in_lockstep(self) -> bool:
         """Whether other ranks make the same updates as this one."""
-        return self._attachment.ranks.in_lockstep
+        return self._run_state.ranks.in_lockstep
 
     @property
     def has_own_gradients(self) -> bool:
@@ -139,11 +139,11 @@ class Context:
 
     def broadcast(self, value: Value) -> Value:
         """Rank 0's `value`, in `prepare` or `begin_update`. Every rank must call it."""
-        return self._attachment.ranks.broadcast(value)
+        return self._run_state.ranks.broadcast(value)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, under the same rule."""
-        return self._attachment.ranks.gather(value)
+        return self._run_state.ranks.gather(value)
 
     def any_reason(self, reason: str | None) -> str | None:
         """The first rank's that has one, under the same rule."""
@@ -151,17 +151,17 @@ class Context:
 
     def until_removal(self) -> ExitStack:
         """A new stack, which `remove()` closes if the method has not."""
-        return self._attachment.cleanup.enter_context(ExitStack())
+        return self._run_state.cleanup.enter_context(ExitStack())
 
     def intercept(self, module: nn.Module, around: Around) -> Callable[[], None]:
         """Route one module's training passes through `around`. Returns what undoes it."""
-        return self._attachment.wrappings.add(module, self._owner, around)
+        return self._run_state.wrappers.add(module, self._owner, around)
 
     def replace_modules(self, replacements: Mapping[nn.Module, nn.Module]) -> None:
         """Surgery, in `set_up`. It is undone if set-up fails, but not by `remove()`."""
-        if replacements and self._attachment.ranks.attached is not None:
+        if replacements and self._run_state.ranks.attached is not None:
             raise ConfigError(
                 f"{self._owner.name} replaces layers, which DistributedDataParallel would not "
                 "notice. Call boost first, then wrap the model."
             )
-        replace_modules(self.model, self.optimizer, replacements, self._attachment.rollback)
+        replace_modules(self.model, self.optimizer, replacements, self._run_state.rollback)

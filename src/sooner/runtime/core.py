@@ -14,24 +14,24 @@ from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.distributed.ranks import Ranks, collectives_of, require_same
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import ConfigError, warn
-from sooner.graph.examples import readings_of, trace_example
 from sooner.optim.accelerate import renew_step, unprepared
 from sooner.optim.optimizers import OptimizerWrapper, require_optimizer
-from sooner.runtime.attachment import Attachment
+from sooner.profile.examples import readings_of, trace_example
 from sooner.runtime.budget import Budget, BudgetKeeper
 from sooner.runtime.context import Context
 from sooner.runtime.epochs import Epochs
 from sooner.runtime.events import EntryPoint
 from sooner.runtime.late_optimizers import LateOptimizers
-from sooner.runtime.lineup import Lineup, Supervise
 from sooner.runtime.method import Method, Stage
 from sooner.runtime.overflows import Overflows
 from sooner.runtime.passes import ForwardPasses
-from sooner.runtime.state import StateCarrier
+from sooner.runtime.pipeline import Pipeline, Supervise
+from sooner.runtime.run_state import RunState
+from sooner.runtime.state_dict import StateCarrier
 from sooner.runtime.steps import Steps
 from sooner.runtime.support import unwrapped
 from sooner.runtime.updates import Updates
-from sooner.runtime.wrappings import Kind, Owner, Wrappings
+from sooner.runtime.wrappers import Kind, Owner, Wrappers
 from sooner.shards import sharded_modules
 
 _boosted: "weakref.WeakKeyDictionary[nn.Module | Optimizer, weakref.ref[Runtime]]" = (
@@ -81,12 +81,12 @@ class Runtime:
         sharded = [] if model is None else sharded_modules(model)
         for module in sharded:
             module.reshard()
-        self.attachment = attachment = Attachment(
+        self.run_state = run_state = RunState(
             model,
             list(dict.fromkeys(map(unprepared, given))),
             BudgetKeeper(total_steps, total_seconds, epochs),
             self.ranks,
-            Wrappings(model),
+            Wrappers(model),
             seed=seed,
             example=example,
             loader=loader,
@@ -94,34 +94,38 @@ class Runtime:
             is_compiled_by_user=is_compiled,
             pretrained=None if pretrained is None else (pretrained, "as you said"),
         )
-        earlier = _earlier_runtime(attachment)
+        earlier = _earlier_runtime(run_state)
         if example is not None and model is not None:
             readings_of(example, model)
-        self.lineup = Lineup(
-            methods, supervise, is_sharded=bool(sharded), optimizers=len(attachment.optimizers)
+        self.pipeline = Pipeline(
+            methods, supervise, is_sharded=bool(sharded), optimizers=len(run_state.optimizers)
         )
-        self.methods, self.cleanup, self.is_removed = self.lineup.methods, attachment.cleanup, False
-        self.reducer = GradientReducer(attachment.optimizers[0], self.lineup, bucket_starts)
-        self.passes = ForwardPasses(attachment, self.lineup, self.reducer, self._notice_wrapper)
-        self._updates = Updates(attachment, self.lineup, self.passes)
+        self.methods, self.cleanup, self.is_removed = (
+            self.pipeline.methods,
+            run_state.cleanup,
+            False,
+        )
+        self.reducer = GradientReducer(run_state.optimizers[0], self.pipeline, bucket_starts)
+        self.passes = ForwardPasses(run_state, self.pipeline, self.reducer, self._notice_wrapper)
+        self._updates = Updates(run_state, self.pipeline, self.passes)
         self._steps: list[Steps] = []
         self._attach(given, earlier)
-        attachment.example = None
+        run_state.example = None
 
     def _attach(self, given: Sequence[Any], earlier: "Runtime | None") -> None:
-        attachment = self.attachment
-        with attachment.rollback, ExitStack() as pause:
+        run_state = self.run_state
+        with run_state.rollback, ExitStack() as pause:
             if earlier is not None:  # it stays whole until nothing can fail any more
-                earlier.attachment.wrappings.enter(pause, Kind.PLAIN)
+                earlier.run_state.wrappers.enter(pause, Kind.PLAIN)
             try:
                 self._set_up(given)
             except BaseException:
                 self.cleanup.close()
                 raise
-            attachment.rollback.pop_all()
+            run_state.rollback.pop_all()
         if earlier is not None:
             earlier.cleanup.close()
-        for target in (*attachment.optimizers, attachment.model):
+        for target in (*run_state.optimizers, run_state.model):
             if target is not None:
                 _boosted[target] = weakref.ref(self)
                 self.cleanup.callback(_boosted.pop, target, None)
@@ -129,40 +133,40 @@ class Runtime:
             renew_step(optimizer)
 
     def _set_up(self, given: Sequence[Any]) -> None:
-        attachment, lineup = self.attachment, self.lineup
+        run_state, pipeline = self.run_state, self.pipeline
         self.cleanup.callback(setattr, self, "is_removed", True)
-        for method in lineup.listeners:
+        for method in pipeline.listeners:
             owner = Owner(method.stage, method.name, method.acts_without_gradients)
-            method.context = Context(attachment, lineup, self.reducer, owner)
+            method.context = Context(run_state, pipeline, self.reducer, owner)
             method.applied, method.detail, method.failure = None, Method.detail, None
             method.set_up()
-        attachment.keeper.fit_to_epochs(lineup.calls_per_update)
+        run_state.keeper.fit_to_epochs(pipeline.calls_per_update)
         self.reducer.set_up(self.cleanup)
         for optimizer in given:
             self.cleanup.callback(renew_step, optimizer)
-        for optimizer in attachment.optimizers:
+        for optimizer in run_state.optimizers:
             self._watch_steps(optimizer)
-            StateCarrier(attachment, lineup, optimizer, self.passes.restart)
-        if attachment.model is None:
+            StateCarrier(run_state, pipeline, optimizer, self.passes.restart)
+        if run_state.model is None:
             return
-        entry = self.passes.hook(attachment.model)
-        if lineup.watchers:
-            self._late = LateOptimizers(attachment, self._adopt, self._is_stepping)
+        entry = self.passes.hook(run_state.model)
+        if pipeline.watchers:
+            self._late = LateOptimizers(run_state, self._adopt, self._is_stepping)
             self.cleanup.callback(self._late.remove)
-            self._plan_on_example(attachment.model, entry)
+            self._plan_on_example(run_state.model, entry)
 
     def _plan_on_example(self, model: nn.Module, entry: EntryPoint) -> None:
         # Ranks plan together, and a model in evaluation mode is not what will be trained.
-        if self.attachment.example is not None and model.training and not is_distributed():
+        if self.run_state.example is not None and model.training and not is_distributed():
             with ExitStack() as scope:
-                self.attachment.wrappings.enter(scope, Kind.PLAIN)
-                inputs, trace = trace_example(model, entry.function, self.attachment.example)
+                self.run_state.wrappers.enter(scope, Kind.PLAIN)
+                inputs, trace = trace_example(model, entry.function, self.run_state.example)
             dry_run = self.passes.planner.dry_run(entry, inputs)
             dry_run.trace = trace
             self.passes.planner.plan(dry_run, is_final=False)
 
     def _watch_steps(self, optimizer: Optimizer) -> None:
-        parts = (self.attachment, self.lineup, self.passes, self.reducer)
+        parts = (self.run_state, self.pipeline, self.passes, self.reducer)
         self._steps.append(Steps(*parts, optimizer, self._updates.conclude))
 
     def _is_stepping(self) -> bool:
@@ -170,12 +174,12 @@ class Runtime:
 
     def _adopt(self, optimizer: Optimizer) -> None:
         if runtime_of(optimizer) is None:
-            self.attachment.optimizers.append(optimizer)
+            self.run_state.optimizers.append(optimizer)
             self._watch_steps(optimizer)
 
     @property
     def budget(self) -> Budget:
-        return self.attachment.keeper.budget
+        return self.run_state.keeper.budget
 
     def flush(self) -> bool:
         return self._steps[0].flush()
@@ -187,14 +191,14 @@ class Runtime:
 
     def restart(self) -> None:
         """Plan anew at the next pass, as a rank does that has just loaded a state."""
-        skipped, self.attachment.overflows = self.attachment.overflows.count, Overflows()
-        self.attachment.keeper.restart(self.budget.updates - skipped, self.budget.seconds)
+        skipped, self.run_state.overflows = self.run_state.overflows.count, Overflows()
+        self.run_state.keeper.restart(self.budget.updates - skipped, self.budget.seconds)
         self.passes.restart()
 
     def meet_at_set_up(self) -> None:
         """For a model that came wrapped or sharded. On an error, the run is taken down."""
         try:
-            self.meet(self.ranks.attached or self.attachment.model)
+            self.meet(self.ranks.attached or self.run_state.model)
         except BaseException:
             self.cleanup.close()
             raise
@@ -214,7 +218,7 @@ class Runtime:
     def join(self, collectives: Collectives) -> None:
         """What a rank has planned alone, before it knew of the others, does not count."""
         require_same(collectives.gather(self._shared_settings()))
-        for method in self.lineup.listeners:
+        for method in self.pipeline.listeners:
             method.meet_workers(collectives)
         self.ranks.collectives = collectives
         self.passes.restart()
@@ -232,11 +236,11 @@ class Runtime:
         return settings
 
 
-def _earlier_runtime(attachment: Attachment) -> Runtime | None:
+def _earlier_runtime(run_state: RunState) -> Runtime | None:
     """The one that a new one replaces. Raises if the objects do not go together."""
-    model = attachment.model
+    model = run_state.model
     earlier = runtime_of(model) if model is not None else None
-    for optimizer in attachment.optimizers:
+    for optimizer in run_state.optimizers:
         if optimizer in _boosted and runtime_of(optimizer) is not earlier:
             raise ConfigError(
                 "This optimizer is already boosted, with another model. Call remove() on the "
@@ -244,13 +248,13 @@ def _earlier_runtime(attachment: Attachment) -> Runtime | None:
             )
     if model is None:
         return None
-    trained = attachment.optimized_parameters().keys()
+    trained = run_state.optimized_parameters().keys()
     if not trained:
         raise ConfigError(
             f"The optimizer holds no parameter of this {type(model).__name__}, so it belongs to "
             "another model. Build it from model.parameters()."
         )
-    if earlier is not None and trained.isdisjoint(earlier.attachment.optimized_parameters()):
+    if earlier is not None and trained.isdisjoint(earlier.run_state.optimized_parameters()):
         raise ConfigError(
             "This model is already boosted, with an optimizer for other weights. Pass boost both "
             "optimizers in a list, or call sooner.remove(model) first."

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from sooner.distributed.collectives import is_distributed
 from sooner.errors import summarize
-from sooner.graph.pytree import map_tensors
-from sooner.graph.sandbox import Inputs, device_of, run_sandboxed
-from sooner.graph.trace import Trace, trace_forward
+from sooner.profile.pytree import map_tensors
+from sooner.profile.sandbox import Inputs, device_of, run_sandboxed
+from sooner.profile.trace import Trace, trace_forward
 from sooner.runtime.events import Batch, Call, EntryPoint
-from sooner.runtime.wrappings import Kind, Wrappings
+from sooner.runtime.wrappers import Kind, Wrappers
 
 Result = TypeVar("Result")
 
@@ -40,17 +40,17 @@ class DryRun:
         model: nn.Module,
         entry: EntryPoint,
         inputs: Inputs,
-        wrappings: Wrappings,
+        wrappers: Wrappers,
     ) -> None:
         self.model, self.entry, self.inputs = model, entry, inputs
-        self._wrappings = wrappings
+        self._wrappers = wrappers
         self.failure = ""
         # Of the loop's batch.
         self.share = 1.0
 
     def of(self, entry: EntryPoint, inputs: Inputs) -> "DryRun":
         """One like it, for another pass."""
-        return DryRun(self.model, entry, inputs, self._wrappings)
+        return DryRun(self.model, entry, inputs, self._wrappers)
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -65,7 +65,7 @@ class DryRun:
         """None, with the cause in `failure`, if the model cannot be run on the side."""
         try:
             with ExitStack() as scope:
-                self._wrappings.enter(scope, Kind.PLAIN)
+                self._wrappers.enter(scope, Kind.PLAIN)
                 entry = self.entry
                 return trace_forward(self.model, entry.function, self.inputs, owner=entry.owner)
         except Exception as error:
@@ -125,12 +125,12 @@ class DryRun:
 
         The backward pass belongs inside the block, since checkpointing repeats parts of the pass.
         """
-        wrappings, inputs = self._wrappings, self.inputs.copy()
+        wrappers, inputs = self._wrappers, self.inputs.copy()
         with ExitStack() as scope:
-            wrappings.enter(scope, Kind.TRAINING)
-            scope.callback(setattr, wrappings, "left_out", wrappings.left_out)
-            wrappings.left_out = tuple(wrappings.owners - {method.name for method in methods})
-            function = wrappings.around_entry(self.entry.owner, self.entry.function)
+            wrappers.enter(scope, Kind.TRAINING)
+            scope.callback(setattr, wrappers, "left_out", wrappers.left_out)
+            wrappers.left_out = tuple(wrappers.owners - {method.name for method in methods})
+            function = wrappers.around_entry(self.entry.owner, self.entry.function)
             call = Call(function, inputs.args, inputs.kwargs, is_dry_run=True)
             # The hooks also keep this pass out of a checkpoint that encloses the model.
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved), call.scope:

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from sooner.graph.pytree import tensors_in
-from sooner.graph.sandbox import Inputs
+from sooner.profile.pytree import tensors_in
+from sooner.profile.sandbox import Inputs
 from sooner.runtime.interception import intercept_method
-from sooner.runtime.wrappings import Wrappings
+from sooner.runtime.wrappers import Wrappers
 
 # Their models have hundreds of methods, which are watched only when nothing else has shown up.
 _FRAMEWORKS = ("torch", "transformers", "peft", "timm", "lightning", "pytorch_lightning")
 
 
 @dataclass(eq=False)
-class Sighting:
+class MethodCall:
     owner: nn.Module
     name: str
     inputs: Inputs
-    outer: "Sighting | None"
+    outer: "MethodCall | None"
     has_pass_inside: bool = False
     is_backpropagated: bool = False
 
@@ -42,11 +42,11 @@ class EntryPointSearch:
     So `fit`, `save` or `update_target` is never taken for a pass, and never given a dry run.
     """
 
-    def __init__(self, model: nn.Module, wrappings: Wrappings, cleanup: ExitStack) -> None:
-        self._model, self._wrappings = model, wrappings
+    def __init__(self, model: nn.Module, wrappers: Wrappers, cleanup: ExitStack) -> None:
+        self._model, self._wrappers = model, wrappers
         self._watched: dict[tuple[nn.Module, str], Callable[[], None]] = {}
-        self._running: Sighting | None = None
-        self._backpropagated: dict[tuple[nn.Module, str], Sighting] = {}
+        self._running: MethodCall | None = None
+        self._backpropagated: dict[tuple[nn.Module, str], MethodCall] = {}
         self._known: set[tuple[nn.Module, str]] = {(model, "forward")}
         self.is_wide = False
         cleanup.callback(self._stop)
@@ -62,11 +62,11 @@ class EntryPointSearch:
 
     def note_pass(self) -> None:
         """A method that calls a known entry point is no entry point itself."""
-        sighting = self._running
-        while sighting is not None:
-            sighting.has_pass_inside, sighting = True, sighting.outer
+        method_call = self._running
+        while method_call is not None:
+            method_call.has_pass_inside, method_call = True, method_call.outer
 
-    def take_found(self) -> list[Sighting]:
+    def take_found(self) -> list[MethodCall]:
         """At a step. What is returned is no longer watched."""
         found = [seen for seen in self._backpropagated.values() if seen.is_entry_point]
         self._backpropagated.clear()
@@ -88,10 +88,10 @@ class EntryPointSearch:
     def _see(
         self, owner: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        is_inside = torch.compiler.is_compiling() or self._wrappings.kind is not None
+        is_inside = torch.compiler.is_compiling() or self._wrappers.kind is not None
         if is_inside or not torch.is_grad_enabled():
             return method(*args, **kwargs)
-        seen = self._running = Sighting(owner, name, Inputs(args, kwargs), self._running)
+        seen = self._running = MethodCall(owner, name, Inputs(args, kwargs), self._running)
         try:
             output = method(*args, **kwargs)
         finally:
@@ -101,7 +101,7 @@ class EntryPointSearch:
                 tensor.grad_fn.register_prehook(functools.partial(self._reach, seen))
         return output
 
-    def _reach(self, seen: Sighting, gradients: Any) -> None:
+    def _reach(self, seen: MethodCall, gradients: Any) -> None:
         seen.is_backpropagated = True
         if (seen.owner, seen.name) in self._watched:
             self._backpropagated[seen.owner, seen.name] = seen

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from sooner.graph.sandbox import Inputs
+from sooner.profile.sandbox import Inputs
 
 
 @dataclass(frozen=True, eq=False)

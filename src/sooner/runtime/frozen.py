@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from sooner.distributed.buckets import cut_into_buckets, pieces_of
-from sooner.graph.pytree import map_tensors, tensors_in
-from sooner.graph.trace import Trace
+from sooner.profile.pytree import map_tensors, tensors_in
+from sooner.profile.trace import Trace
 from sooner.runtime.events import Call
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sooner.optim.optimizers import parameters_of
-from sooner.runtime.attachment import Attachment
+from sooner.runtime.run_state import RunState
 
 _watchers: "weakref.WeakSet[LateOptimizers]" = weakref.WeakSet()
 
@@ -32,12 +32,12 @@ class LateOptimizers:
 
     def __init__(
         self,
-        attachment: Attachment,
+        run_state: RunState,
         adopt: Callable[[Optimizer], None],
         is_busy: Callable[[], bool],
     ) -> None:
-        self._attachment, self._adopt, self._is_busy = attachment, adopt, is_busy
-        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet(attachment.optimizers)
+        self._run_state, self._adopt, self._is_busy = run_state, adopt, is_busy
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet(run_state.optimizers)
         _watch_all_steps()
         _watchers.add(self)
 
@@ -49,8 +49,8 @@ class LateOptimizers:
             return
         self._seen.add(optimizer)
         # A wrapper around a known optimizer shares its groups, or steps inside or around it.
-        known = {id(group) for own in self._attachment.optimizers for group in own.param_groups}
+        known = {id(group) for own in self._run_state.optimizers for group in own.param_groups}
         if self._is_busy() or not known.isdisjoint(map(id, optimizer.param_groups)):
             return
-        if not set(self._attachment.network.parameters()).isdisjoint(parameters_of(optimizer)):
+        if not set(self._run_state.network.parameters()).isdisjoint(parameters_of(optimizer)):
             self._adopt(optimizer)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from sooner.distributed.collectives import Collectives
 from sooner.errors import warn
-from sooner.graph.sandbox import Inputs
+from sooner.profile.sandbox import Inputs
 from sooner.runtime.context import Context
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Call, StepTimes, Update

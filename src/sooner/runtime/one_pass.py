@@ -6,19 +6,19 @@ from typing import Any
 from torch import nn
 
 from sooner.errors import summarize
-from sooner.graph.sandbox import Inputs
-from sooner.graph.snapshot import Snapshot
+from sooner.profile.sandbox import Inputs
+from sooner.profile.snapshot import Snapshot
 from sooner.runtime.events import Call, EntryPoint
 from sooner.runtime.method import Method
-from sooner.runtime.wrappings import Kind, Wrappings
+from sooner.runtime.wrappers import Kind, Wrappers
 
 
 class PlainPass:
     """One in which no method takes part."""
 
-    def __init__(self, wrappings: Wrappings, entry: EntryPoint, inputs: Inputs) -> None:
+    def __init__(self, wrappers: Wrappers, entry: EntryPoint, inputs: Inputs) -> None:
         self.call = Call(entry.function, inputs.args, inputs.kwargs)
-        wrappings.enter(self.call.scope, Kind.PLAIN)
+        wrappers.enter(self.call.scope, Kind.PLAIN)
 
     def retry(self, error: Exception) -> bool:
         return False
@@ -33,7 +33,7 @@ class TrainingPass:
     def __init__(
         self,
         model: nn.Module,
-        wrappings: Wrappings,
+        wrappers: Wrappers,
         methods: Sequence[Method],
         entry: EntryPoint,
         inputs: Inputs,
@@ -43,9 +43,9 @@ class TrainingPass:
         recomputing: bool = False,
         kind: Kind = Kind.TRAINING,
     ) -> None:
-        self._wrappings, self._entry, self._inputs = wrappings, entry, inputs
+        self._wrappers, self._entry, self._inputs = wrappers, entry, inputs
         self._opening, self._closing, self._recomputing = opening, closing, recomputing
-        self._methods = [method for method in methods if method.name not in wrappings.left_out]
+        self._methods = [method for method in methods if method.name not in wrappers.left_out]
         self._kind = kind
         self._suspect: tuple[Method, str] | None = None
         self._snapshot: Snapshot | None = None
@@ -62,8 +62,8 @@ class TrainingPass:
         call = Call(entry.function, inputs.args, inputs.kwargs, recomputing=self._recomputing)
         self.call = call
         try:
-            self._wrappings.enter(call.scope, self._kind)
-            call.function = self._wrappings.around_entry(entry.owner, entry.function)
+            self._wrappers.enter(call.scope, self._kind)
+            call.function = self._wrappers.around_entry(entry.owner, entry.function)
             self._opening(call)
             for method in self._methods:
                 method.before_forward(call)
@@ -77,7 +77,7 @@ class TrainingPass:
         suspects = [method for method in self._methods if method.may_have_caused(error)]
         suspects = suspects or [method for method in self._methods if method.is_unproven]
         if not suspects:
-            self._wrappings.left_out = ()
+            self._wrappers.left_out = ()
             return False
         self.call.scope.close()
         if self._snapshot is not None:
@@ -86,7 +86,7 @@ class TrainingPass:
         self._methods.remove(suspect)
         self._suspect = (suspect, f"it made a pass fail ({summarize(error)})")
         # Until the update, so that checkpointing repeats the pass as it was done.
-        self._wrappings.left_out = (*self._wrappings.left_out, suspect.name)
+        self._wrappers.left_out = (*self._wrappers.left_out, suspect.name)
         self._open()
         return True
 

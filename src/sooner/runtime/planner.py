@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from sooner.distributed.collectives import is_first_rank
-from sooner.graph.sandbox import Inputs
-from sooner.graph.trace import Trace
-from sooner.runtime.attachment import Attachment
+from sooner.profile.sandbox import Inputs
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Batch, EntryPoint
-from sooner.runtime.lineup import Lineup
 from sooner.runtime.method import STATUS, Method
+from sooner.runtime.pipeline import Pipeline
+from sooner.runtime.run_state import RunState
 from sooner.runtime.support import refuse_late_sharding
 
 logger = logging.getLogger("sooner")
@@ -31,8 +31,8 @@ _MOST_RETRIES = 3
 class Planner:
     """One plan serves a load, and a new entry point, group, device, dtype or size of batch."""
 
-    def __init__(self, attachment: Attachment, lineup: Lineup) -> None:
-        self._attachment, self._lineup = attachment, lineup
+    def __init__(self, run_state: RunState, pipeline: Pipeline) -> None:
+        self._run_state, self._pipeline = run_state, pipeline
         self._traces: dict[EntryPoint, Trace] = {}
         self._planned: set[EntryPoint] = set()
         self._fingerprint: Any = None
@@ -42,8 +42,8 @@ class Planner:
         self._is_provisional = self._has_failed = False
 
     def dry_run(self, entry: EntryPoint, inputs: Inputs) -> DryRun:
-        attachment = self._attachment
-        return DryRun(attachment.network, entry, inputs, attachment.wrappings)
+        run_state = self._run_state
+        return DryRun(run_state.network, entry, inputs, run_state.wrappers)
 
     @property
     def has_seen_nothing(self) -> bool:
@@ -59,7 +59,7 @@ class Planner:
     def note_backward(self, batches: Sequence[Batch]) -> None:
         """At an update. Ranks would differ on their batches' sizes, so they keep their plan."""
         self._is_provisional = False
-        if not batches or self._attachment.ranks.collectives is not None:
+        if not batches or self._run_state.ranks.collectives is not None:
             return
         differs = all(self._is_other_size(batch) for batch in batches)
         self._sizes_differed = self._sizes_differed + 1 if differs else 0
@@ -70,12 +70,12 @@ class Planner:
         if begins_update and self._has_changed():
             self.reset()
         if dry_run.entry not in self._planned:
-            refuse_late_sharding(self._attachment)
+            refuse_late_sharding(self._run_state)
             # This pass creates a lazy model's weights, and the next one is planned on.
             return not _has_lazy_tensors(dry_run.model)
         is_stray = (
             self._is_provisional
-            and self._attachment.ranks.collectives is None
+            and self._run_state.ranks.collectives is None
             and self._is_other_size(dry_run.batch)
         )
         if (is_stray or (self._has_failed and begins_update)) and self._retries < _MOST_RETRIES:
@@ -85,20 +85,20 @@ class Planner:
 
     def plan(self, dry_run: DryRun, *, is_final: bool = True) -> None:
         """Unless `is_final`, the first training pass is planned on as well."""
-        self._prepare(dry_run, self._lineup.watchers)
-        for method in self._lineup.methods if is_first_rank() else ():
+        self._prepare(dry_run, self._pipeline.watchers)
+        for method in self._pipeline.methods if is_first_rank() else ():
             logger.info("%s %s: %s", STATUS[method.applied], method.name, method.detail)
         if is_final:
-            self._is_provisional = not self._attachment.keeper.budget.updates
+            self._is_provisional = not self._run_state.keeper.budget.updates
             self._planned.add(dry_run.entry)
             self._size, self._sizes_differed = dry_run.batch.size, 0
 
     def plan_without_gradients(self, dry_run: DryRun) -> None:
         """So that a pass under `no_grad` that comes first agrees with the one that follows it."""
-        supervisor = self._lineup.supervisor
+        supervisor = self._pipeline.supervisor
         if supervisor is None or not supervisor.acts_without_gradients:
             return
-        if not (self._attachment.ranks.share_this_pass or _has_lazy_tensors(dry_run.model)):
+        if not (self._run_state.ranks.share_this_pass or _has_lazy_tensors(dry_run.model)):
             self._has_failed = dry_run.trace is None
             if not self._has_failed:
                 self._prepare(dry_run, [supervisor])
@@ -106,14 +106,14 @@ class Planner:
     def _prepare(self, dry_run: DryRun, methods: Sequence[Method]) -> None:
         trace = dry_run.trace
         # One rank's failure must not leave the others waiting in a collective.
-        failure = next(filter(None, self._attachment.ranks.gather(dry_run.failure)), "")
+        failure = next(filter(None, self._run_state.ranks.gather(dry_run.failure)), "")
         self._has_failed = bool(failure)
         if failure or trace is None:
             dry_run.trace, dry_run.failure = None, failure
         else:
             self._traces[dry_run.entry] = trace
             dry_run.trace = functools.reduce(operator.or_, self._traces.values())
-            self._lineup.frozen.learn(dry_run.trace)
+            self._pipeline.frozen.learn(dry_run.trace)
         for method in methods:
             if method.failure is None:
                 method.prepare(dry_run)
@@ -123,7 +123,7 @@ class Planner:
 
     def _has_changed(self) -> bool:
         """Quick enough for every update. A freeze that comes and goes is no news."""
-        groups = [g["params"] for o in self._attachment.optimizers for g in o.param_groups]
+        groups = [g["params"] for o in self._run_state.optimizers for g in o.param_groups]
         first = next(itertools.chain.from_iterable(groups), None)
         fingerprint = first is not None and (first.device, first.dtype), list(map(len, groups))
         if fingerprint != self._fingerprint:

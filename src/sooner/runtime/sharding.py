@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from sooner._torch_private import fsdp_compute_dtype
-from sooner.graph.pytree import map_tensors
-from sooner.graph.sandbox import Inputs, device_of
+from sooner.profile.pytree import map_tensors
+from sooner.profile.sandbox import Inputs, device_of
 from sooner.shards import sharded_modules
 
 

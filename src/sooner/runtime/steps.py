@@ -11,12 +11,12 @@ from sooner.distributed.reducer import GradientReducer
 from sooner.errors import ConfigError
 from sooner.optim.fused import Fusion
 from sooner.optim.optimizers import innermost, parameters_of, scale_gradients
-from sooner.runtime.attachment import Attachment
 from sooner.runtime.events import Update
 from sooner.runtime.interception import intercept_step
-from sooner.runtime.lineup import Lineup
 from sooner.runtime.method import Method
 from sooner.runtime.passes import ForwardPasses
+from sooner.runtime.pipeline import Pipeline
+from sooner.runtime.run_state import RunState
 
 
 class _NoUpdate(Exception):
@@ -31,26 +31,26 @@ class Steps:
 
     def __init__(
         self,
-        attachment: Attachment,
-        lineup: Lineup,
+        run_state: RunState,
+        pipeline: Pipeline,
         passes: ForwardPasses,
         reducer: GradientReducer,
         optimizer: Optimizer,
         conclude: Callable[[Optimizer], None],
     ) -> None:
-        self._attachment, self._lineup, self._passes = attachment, lineup, passes
+        self._run_state, self._pipeline, self._passes = run_state, pipeline, passes
         self._reducer, self._optimizer, self._conclude = reducer, optimizer, conclude
-        is_first = optimizer is attachment.optimizers[0]
-        self._methods = [m for m in lineup.methods if is_first or m.serves_any_optimizer]
+        is_first = optimizer is run_state.optimizers[0]
+        self._methods = [m for m in pipeline.methods if is_first or m.serves_any_optimizer]
         self._updaters = [m for m in self._methods if m.listens_to("before_update")]
         self._update: Update | None = None
         self._fusion = Fusion()
         self._flushing = self.is_running = False
         self._replacement = next((m for m in self._methods if m.replaces_optimizer), None)
-        attachment.cleanup.callback(intercept_step(optimizer, self._around))
+        run_state.cleanup.callback(intercept_step(optimizer, self._around))
         self._inner = innermost(optimizer)
         if self._inner is not optimizer:
-            attachment.cleanup.callback(intercept_step(self._inner, self._around_inner))
+            run_state.cleanup.callback(intercept_step(self._inner, self._around_inner))
 
     def flush(self) -> bool:
         if not any(method.has_partial_update() for method in self._methods):
@@ -63,7 +63,7 @@ class Steps:
             scope.callback(setattr, self, "_flushing", False)
             self._flushing = True
             self._optimizer.step()
-        return self._attachment.updated
+        return self._run_state.updated
 
     def _around(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -71,7 +71,7 @@ class Steps:
         closure = args[0] if args else kwargs.get("closure")
         if closure is None and not self._flushing and self._only_creates_state():
             return step(*args, **kwargs)
-        self._attachment.updated, self._attachment.overflows.last = False, None
+        self._run_state.updated, self._run_state.overflows.last = False, None
         self._reducer.note_step()
         if self._replacement is not None:
             return self._replace(closure, self._replacement)
@@ -148,12 +148,12 @@ class Steps:
             # A fused optimizer is handed scaled gradients, and is called on overflow too.
             found_inf = getattr(optimizer, "found_inf", None)
             if found_inf is not None and self._may_leave_overflow_to_kernel():
-                self._attachment.overflows.note(found_inf)
+                self._run_state.overflows.note(found_inf)
                 return True
             if found_inf is not None and found_inf.item():
                 return False
             # DDP and `zero_grad(set_to_none=False)` leave zeros, on which momentum would act.
-            for parameter in self._lineup.frozen_parameters():
+            for parameter in self._pipeline.frozen_parameters():
                 parameter.grad = None
         if self._methods and not self._passes.idle_updates:
             with torch.no_grad():
@@ -174,10 +174,10 @@ class Steps:
     def _may_leave_overflow_to_kernel(self) -> bool:
         """Reading the flag would make the host wait for the device at every step."""
         optimizer = self._optimizer
-        if self._attachment.optimizers != [optimizer] or optimizer is not self._inner:
+        if self._run_state.optimizers != [optimizer] or optimizer is not self._inner:
             return False
         # If its first step overflows, fused SGD keeps buffers that it has never filled.
-        has_begun = self._attachment.keeper.budget.updates > 0
+        has_begun = self._run_state.keeper.budget.updates > 0
         return has_begun and not any(method.needs_gradients for method in self._methods)
 
     def _before_update(self, update: Update, optimizer: Optimizer) -> None:
@@ -195,7 +195,7 @@ class Steps:
         groups = self._optimizer.param_groups
         if any(p.grad is not None for group in groups for p in group["params"]):
             return False
-        return not self._lineup.frozen_parameters()
+        return not self._pipeline.frozen_parameters()
 
     def _only_creates_state(self) -> bool:
         """Distributed Checkpoint steps a fresh optimizer once, with zero rates and gradients.

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sooner._torch_private import compiled_module
 from sooner.errors import ConfigError
-from sooner.runtime.attachment import Attachment
+from sooner.runtime.run_state import RunState
 from sooner.shards import sharded_modules
 
 
@@ -45,8 +45,8 @@ def _refuse_unsupported(model: nn.Module) -> None:
         )
 
 
-def refuse_late_sharding(attachment: Attachment) -> None:
-    if not attachment.is_sharded and sharded_modules(attachment.network):
+def refuse_late_sharding(run_state: RunState) -> None:
+    if not run_state.is_sharded and sharded_modules(run_state.network):
         raise ConfigError(
             "The model was sharded after boost, so the optimizer holds parameters that it no "
             "longer has. Call fully_shard, then build the optimizer, then call boost."

@@ -9,7 +9,7 @@ class Reporter:
 
     def __init__(self, run: Run, outcome: Outcome) -> None:
         self._run, self._outcome, self._is_finished = run, outcome, False
-        self.model, self._earlier = runtime_behind(run).attachment.network, run.updates
+        self.model, self._earlier = runtime_behind(run).run_state.network, run.updates
         runtime_behind(run).cleanup.callback(self.finish)
 
     def finish(self) -> None:

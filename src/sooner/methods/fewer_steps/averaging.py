@@ -11,9 +11,9 @@ from torch.optim import swa_utils
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number
-from sooner.graph.pytree import map_tensors, tensors_in
-from sooner.graph.randomness import seeded
-from sooner.graph.sandbox import Inputs, device_of
+from sooner.profile.pytree import map_tensors, tensors_in
+from sooner.profile.randomness import seeded
+from sooner.profile.sandbox import Inputs, device_of
 from sooner.runtime.events import Call
 from sooner.runtime.method import Method, Stage
 from sooner.settings import (

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from torch.optim import Optimizer
 
 from sooner.errors import ConfigError
-from sooner.graph.architectures import Architecture
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.own_schedule import OwnSchedule
 from sooner.methods.fewer_steps.survey import Survey
 from sooner.optim.learning_rates import PeakLearningRate
 from sooner.optim.optimizers import innermost
+from sooner.profile.architectures import Architecture
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Update
 from sooner.runtime.method import AUTO, Method
@@ -52,9 +52,9 @@ class RuleBased(Method):
         """Get ready and call `report_applied`, or return the reason for standing aside."""
         raise NotImplementedError
 
-    def objection_to_loop(self, update: Update) -> str | None:
+    def reason_against_loop(self, update: Update) -> str | None:
         """For the automatic choice. All ranks ask at the same update."""
-        return self._survey.objection_to_loop(update)
+        return self._survey.reason_against_loop(update)
 
     def can_judge_loop(self) -> bool:
         return True
@@ -77,7 +77,7 @@ class RuleBased(Method):
         if (trace := dry_run.trace) is not None:
             reason = self._verdict
             if self.is_automatic:
-                reason = reason or self._survey.objection_to_model(trace, dry_run.batch)
+                reason = reason or self._survey.reason_against_model(trace, dry_run.batch)
             reason = reason or self.plan(dry_run, trace)
         if reason := self.context.any_reason(reason):
             self.stand_aside(reason)
@@ -98,7 +98,7 @@ class RuleBased(Method):
         if self.applied is False:
             self._verdict = self.detail
         elif self.can_judge_loop():
-            self._verdict = self.objection_to_loop(update) or ""
+            self._verdict = self.reason_against_loop(update) or ""
             self.applied, self.detail = not self._verdict, self._verdict or self._planned_detail
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class RuleBased(Method):
         self._verdict = state.get("verdict") if self.is_automatic else None
         self._own_schedule.load_state_dict(state.get("own_schedule", {}))
 
-    def objection_to_length(self, least: float = 0, most: float = math.inf) -> str | None:
+    def reason_against_length(self, least: float = 0, most: float = math.inf) -> str | None:
         """For a method that follows the budget. It raises if that method was asked for."""
         budget = self.context.budget
         if not self.is_automatic:

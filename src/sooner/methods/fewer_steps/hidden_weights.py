@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sooner.functional.orthogonal import orthogonalization_flops, orthogonalize_together
-from sooner.graph.roles import Weight, weights_in
-from sooner.graph.trace import Trace
+from sooner.profile.roles import Weight, weights_in
+from sooner.profile.trace import Trace
 from sooner.shards import laid_out_like, local, whole
 
 NO_HIDDEN_WEIGHT = "the model trains no weight matrix between its first layer and its head"

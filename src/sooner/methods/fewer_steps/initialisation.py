@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sooner.graph.blocks import branch_scales
-from sooner.graph.freshness import sign_of_training
-from sooner.graph.roles import normalized_embeddings, position_tables
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
+from sooner.profile.blocks import branch_scales
+from sooner.profile.freshness import sign_of_training
+from sooner.profile.roles import normalized_embeddings, position_tables
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Call, Update
 from sooner.runtime.method import Stage

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from sooner.graph.roles import weights_in
-from sooner.graph.trace import Trace
+from sooner.profile.roles import weights_in
+from sooner.profile.trace import Trace
 
 
 def in_evaluation_mode(

@@ -10,8 +10,6 @@ from torch.optim import SGD, Adam, Optimizer
 
 from sooner.autotune.hardware import has_native_bfloat16
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import Weight
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, InsideOptimizer
 from sooner.methods.fewer_steps.hidden_weights import (
     NO_HIDDEN_WEIGHT,
@@ -25,6 +23,8 @@ from sooner.methods.fewer_steps.hidden_weights import (
 from sooner.optim.learning_rates import learning_rate_of
 from sooner.optim.momentum import advance_momentum, hide_gradients
 from sooner.optim.optimizers import Group
+from sooner.profile.roles import Weight
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage
@@ -111,8 +111,8 @@ class Muon(InsideOptimizer):
         mean = sum(sizes) / max(1, sum(map(bool, sizes)))
         return [index for index, size in enumerate(sizes) if size >= mean / 4]
 
-    def objection_to_loop(self, update: Update) -> str | None:
-        reason = super().objection_to_loop(update)
+    def reason_against_loop(self, update: Update) -> str | None:
+        reason = super().reason_against_loop(update)
         self.interval = self._survey.muon_interval
         self._planned_detail += self._note_on_interval()
         return reason

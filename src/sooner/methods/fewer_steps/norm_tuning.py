@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import norm_layers, weights_in
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import InsideOptimizer
 from sooner.optim.learning_rates import scale_step
+from sooner.profile.roles import norm_layers, weights_in
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage

@@ -10,12 +10,12 @@ from torch.optim import Adam, Optimizer
 
 from sooner.errors import real_number
 from sooner.functional.low_rank import Factor, low_rank_steps
-from sooner.graph.adapters import Adapter, adapters_in
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import InsideOptimizer
 from sooner.optim.learning_rates import learning_rate_of
 from sooner.optim.momentum import advance_momentum, hide_gradients
 from sooner.optim.optimizers import Group
+from sooner.profile.adapters import Adapter, adapters_in
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage

@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number
-from sooner.graph.roles import Weight, weights_in
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import (
     UNPROVEN_WHEN_PRETRAINED,
     UPDATES_FOR_CHEAPER_STEPS,
@@ -20,6 +18,8 @@ from sooner.methods.fewer_steps.base import (
 from sooner.methods.fewer_steps.light_body import in_evaluation_mode
 from sooner.optim.learning_rates import scale_step
 from sooner.optim.optimizers import runs_line_search
+from sooner.profile.roles import Weight, weights_in
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage
@@ -66,7 +66,7 @@ class ProgressiveFreezing(RuleBased):
 
     def set_up(self) -> None:
         super().set_up()
-        self.stay_out(self.objection_to_length(*UPDATES_FOR_CHEAPER_STEPS))
+        self.stay_out(self.reason_against_length(*UPDATES_FOR_CHEAPER_STEPS))
         self._installed = self.context.until_removal()
         self._sections: list[_Section] = []
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number, summarize
 from sooner.functional.resizing import agreement, kept_variance, shrink_images
-from sooner.graph.images import ImageEntry, find_image_entry
-from sooner.graph.pytree import map_tensors, tensors_in
-from sooner.graph.sandbox import Inputs
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import (
     UNPROVEN_WHEN_PRETRAINED,
     UPDATES_FOR_CHEAPER_STEPS,
     RuleBased,
 )
 from sooner.methods.fewer_steps.fitted_positions import FittedPositions, Size
+from sooner.profile.images import ImageEntry, find_image_entry
+from sooner.profile.pytree import map_tensors, tensors_in
+from sooner.profile.sandbox import Inputs
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Call, Update
 from sooner.runtime.method import Stage
@@ -65,7 +65,7 @@ class Resizing(RuleBased):
 
     def set_up(self) -> None:
         super().set_up()
-        self.stay_out(self.objection_to_length(*UPDATES_FOR_CHEAPER_STEPS))
+        self.stay_out(self.reason_against_length(*UPDATES_FOR_CHEAPER_STEPS))
         self._stopped: str | None = None
         self._has_evaluated, self._checks = False, 0
         self._installed = self.context.until_removal()
@@ -92,23 +92,23 @@ class Resizing(RuleBased):
             return f"its {_pixels(entry.size)} images are as small as this model can use"
         self._scales = (smallest, (1 + smallest) / 2)
         full = _output_shapes(dry_run, [])
-        objections = []
+        reasons = []
         # The first layer comes after a model's own conversion of its input, and its size check.
         for at_first_layer in (False, True):
             self._at_first_layer = at_first_layer
             self._install()
-            if not (objection := self._objection(dry_run, full)):
+            if not (reason := self._reason_against_sizes(dry_run, full)):
                 sizes = dict.fromkeys(self._size_at(entry.size, scale) for scale in self._scales)
                 self.report_applied(
                     f"{', then '.join(map(_pixels, sizes))}; full size from {self.until:.0%} on"
                 )
                 return None
-            objections.append(objection)
+            reasons.append(reason)
             # Only a position table is known to be all that such a check protects.
-            if objection != _NOT_AN_INPUT and not entry.position_adders:
+            if reason != _NOT_AN_INPUT and not entry.position_adders:
                 break
         self._installed.close()
-        return objections[0]
+        return reasons[0]
 
     def _install(self) -> None:
         self._installed.close()
@@ -118,7 +118,7 @@ class Resizing(RuleBased):
         if self._at_first_layer:
             self._installed.callback(intercept(entry.layer, self._with_smaller_images))
 
-    def _objection(self, dry_run: DryRun, full: list[torch.Size]) -> str | None:
+    def _reason_against_sizes(self, dry_run: DryRun, full: list[torch.Size]) -> str | None:
         try:
             for scale in self._scales:
                 self._scale, self._size = scale, (0, 0)
@@ -139,8 +139,8 @@ class Resizing(RuleBased):
         """A schedule that is set by hand shows at the second update."""
         return self._will_reach_its_end() or self.context.updates > 0
 
-    def objection_to_loop(self, update: Update) -> str | None:
-        if (reason := super().objection_to_loop(update)) or self._will_reach_its_end():
+    def reason_against_loop(self, update: Update) -> str | None:
+        if (reason := super().reason_against_loop(update)) or self._will_reach_its_end():
             return reason
         return "the loop has no schedule of its own, so it may stop while images are small"
 
@@ -168,12 +168,12 @@ class Resizing(RuleBased):
         self._checks = checks
         reason = self.context.any_reason(_EVALUATES if self._has_evaluated else self._stopped)
         if not reason and self.applied and checks <= _AGREEMENT_CHECKS:
-            reason = self.context.any_reason(self._objection_to_learning(dry_run))
+            reason = self.context.any_reason(self._reason_against_learning(dry_run))
         if reason:
             self._verdict = reason
             self.step_back(reason)
 
-    def _objection_to_learning(self, dry_run: DryRun) -> str | None:
+    def _reason_against_learning(self, dry_run: DryRun) -> str | None:
         """Whether what the model has learnt from small images holds for full ones."""
         self._scale = self._scales[0]
         try:

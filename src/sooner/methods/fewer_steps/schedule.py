@@ -5,10 +5,10 @@ from typing import Any
 from torch.optim import Adam, Optimizer
 
 from sooner.errors import ConfigError, real_number
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
 from sooner.methods.fewer_steps.own_schedule import has_scheduler
 from sooner.optim.optimizers import innermost, override, runs_line_search
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage
@@ -50,7 +50,7 @@ class Schedule(RuleBased):
     def set_up(self) -> None:
         super().set_up()
         self.watches_forward, self._shape = self.is_automatic, (self.warm_up, self.decay)
-        optimizer, reason = self.context.optimizer, self.objection_to_length()
+        optimizer, reason = self.context.optimizer, self.reason_against_length()
         if runs_line_search(optimizer) or any(g.get("lr") is None for g in optimizer.param_groups):
             reason = "the optimizer finds its own rate"
         self.stay_out(reason)

@@ -2,9 +2,9 @@
 
 from torch.optim import Adam, Optimizer
 
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
 from sooner.optim.optimizers import innermost, override
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Stage

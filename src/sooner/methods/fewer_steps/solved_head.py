@@ -12,13 +12,13 @@ from torch.optim import Adam, Optimizer
 from sooner._torch_private import never_compiled
 from sooner.errors import ConfigError, real_number, whole_number
 from sooner.functional.discriminant import class_moments, discriminant
-from sooner.graph.freshness import sign_of_training
-from sooner.graph.objectives import is_smoothed
-from sooner.graph.roles import Weight, weights_in
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.base import RuleBased
 from sooner.methods.fewer_steps.light_body import in_evaluation_mode, lower_layers
 from sooner.optim.optimizers import innermost
+from sooner.profile.freshness import sign_of_training
+from sooner.profile.objectives import is_smoothed
+from sooner.profile.roles import Weight, weights_in
+from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Update
 from sooner.runtime.method import Stage
@@ -89,7 +89,7 @@ class SolvedHead(RuleBased):
         if len(heads) != 1 or heads[0].bias not in trained or heads[0].out_features < 2:
             return "the model does not end in one trained nn.Linear with a bias and several outputs"
         self._head, self._trace = heads[0], trace
-        if self.is_automatic and (reason := self._objection_to_task(list(weights.values()))):
+        if self.is_automatic and (reason := self._reason_against_task(list(weights.values()))):
             return reason
         is_short = (self.context.budget.total_steps or math.inf) <= _SHORT_RUN
         is_whole = weights.keys() <= trained.keys()
@@ -133,7 +133,7 @@ class SolvedHead(RuleBased):
     def frozen_parameters(self) -> Sequence[nn.Parameter]:
         return self._lower if self._has_solved else ()
 
-    def _objection_to_task(self, roles: list[Weight]) -> str | None:
+    def _reason_against_task(self, roles: list[Weight]) -> str | None:
         if not (self._survey.architecture.is_transformer and any(r.is_embedding for r in roles)):
             return "it has shown a gain in text classifiers only"
         if not _LEAST_CLASSES <= self._head.out_features <= _MOST_CLASSES:
@@ -144,8 +144,8 @@ class SolvedHead(RuleBased):
             return "it has shown a gain beside Adam and AdamW only"
         return None
 
-    def objection_to_loop(self, update: Update) -> str | None:
-        reason = super().objection_to_loop(update)
+    def reason_against_loop(self, update: Update) -> str | None:
+        reason = super().reason_against_loop(update)
         if self.context.updates or sign_of_training(self._head):
             reason = reason or "the head is trained already"
         if self._has_token_labels:

@@ -8,11 +8,11 @@ from typing import Any
 from torch.optim import SGD, Adam
 
 from sooner.distributed.collectives import gathered
-from sooner.graph.architectures import Architecture
-from sooner.graph.objectives import Objective, objective_of
-from sooner.graph.trace import Trace
 from sooner.methods.fewer_steps.hidden_weights import NO_HIDDEN_WEIGHT, hidden_weights, step_flops
 from sooner.optim.optimizers import innermost
+from sooner.profile.architectures import Architecture
+from sooner.profile.objectives import Objective, objective_of
+from sooner.profile.trace import Trace
 from sooner.runtime.context import Context
 from sooner.runtime.events import Backward, Batch, Update
 
@@ -43,7 +43,7 @@ class Survey:
     def has_seen_model(self) -> bool:
         return self._trace is not None
 
-    def objection_to_model(self, trace: Trace, batch: Batch) -> str | None:
+    def reason_against_model(self, trace: Trace, batch: Batch) -> str | None:
         context = self._context
         self._trace, self._batch, self.architecture = trace, batch, Architecture.of(trace)
         self._is_pretrained, self._muon_flops = context.is_pretrained, 0
@@ -65,7 +65,7 @@ class Survey:
         if self._trace is not None:
             self._objectives.add(objective_of(backward.loss_node, self._trace))
 
-    def objection_to_loop(self, update: Update) -> str | None:
+    def reason_against_loop(self, update: Update) -> str | None:
         """The same on all ranks, each of which must ask."""
         passes = sum(batch.size for batch in update.batches) / self._batch.size
         is_known = bool(self._objectives) and self._objectives <= self._known_objectives()

@@ -51,7 +51,7 @@ class Accumulation(Method):
         self._calls_since_early_change = self.window
         self._warned = False
         if self.window <= 1:
-            return self.report_skipped(f"grad_accumulation_step is {self.window}; set 2 or more")
+            return self.stand_aside(f"grad_accumulation_step is {self.window}; set 2 or more")
         if runs_line_search(self.context.optimizer):
             raise ConfigError(
                 "A line search, as in L-BFGS, cannot use accumulated gradients. "

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from sooner.errors import ConfigError, whole_number
 from sooner.functional.normalization import centralize, has_slices
-from sooner.graph.trace import Trace
-from sooner.graph.weights import axes_by_type, axes_by_use
 from sooner.optim.optimizers import gradient_decay, runs_line_search
+from sooner.profile.trace import Trace
+from sooner.profile.weights import axes_by_type, axes_by_use
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Method
@@ -50,7 +50,7 @@ class Centralization(Method):
                 f"Use indices from 0 to {count - 1}."
             )
         if runs_line_search(self.context.optimizer):
-            return self.report_skipped("a line search needs the true gradient")
+            return self.stand_aside("a line search needs the true gradient")
         self.watches_forward = self.needs_trace()
         self._select(None)
 
@@ -78,7 +78,7 @@ class Centralization(Method):
         if count:
             self.report_applied(f"{count} weight tensors")
         elif trace or not self.watches_forward:
-            self.report_skipped("no linear, embedding or ungrouped convolution weight is trained")
+            self.stand_aside("no linear, embedding or ungrouped convolution weight is trained")
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = self.context.optimizer.param_groups

@@ -5,13 +5,13 @@ from typing import Any, Self
 
 from torch import nn
 
-from sooner.graph.examples import confirm_runs_after, trace_example
 from sooner.layers import CosineHead
 from sooner.optim.optimizers import takes_vectors
+from sooner.profile.examples import confirm_runs_after, trace_example
 from sooner.runtime.method import Method, Stage
 
 
-def head_obstacle(
+def head_skip_reason(
     model: nn.Module, head: nn.Linear | None, trained: Collection[nn.Parameter]
 ) -> str | None:
     if head is None:
@@ -48,11 +48,11 @@ class FNHead(Method):
         context, model = self.context, self.context.model
         if not has_cosine_head(model):
             head = self.find_head(model)
-            obstacle = head_obstacle(model, head, context.trained_parameters())
-            if obstacle or head is None:
-                return self.report_skipped(str(obstacle))
+            skip_reason = head_skip_reason(model, head, context.trained_parameters())
+            if skip_reason or head is None:
+                return self.stand_aside(str(skip_reason))
             if not takes_vectors(context.optimizer):
-                return self.report_skipped("the optimizer cannot train the head's multiplier")
+                return self.stand_aside("the optimizer cannot train the head's multiplier")
             self.replace(head)
         name = next(n for n, module in model.named_modules() if isinstance(module, CosineHead))
         self.report_applied(f"{name!r} is a cosine head")

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from sooner.errors import ConfigError, suggest, warn
 from sooner.functional import FreezeSchedule, first_trained_indices
-from sooner.graph.pytree import map_tensors
 from sooner.layers import RemovedNorm
 from sooner.optim.optimizers import parameters_of, runs_line_search
+from sooner.profile.pytree import map_tensors
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Update
 from sooner.runtime.method import Method, Stage
@@ -131,7 +131,7 @@ class GradientFreezing(Freezing):
         self._warned = self._is_reentrant = False
         if runs_line_search(self.context.optimizer):
             self.watches_forward = False
-            return self.report_skipped("a line search moves all weights together")
+            return self.stand_aside("a line search moves all weights together")
         if not any(map(is_lazy, self.context.model.parameters())):
             self._form_groups(self._registration_order())
 
@@ -182,7 +182,7 @@ class GradientFreezing(Freezing):
         )
         if len(starts) == 1 or old.full_share == 1:
             cause = "the trained parameters form a single group"
-            return self.report_skipped("freeze_p is 1" if len(starts) > 1 else cause)
+            return self.stand_aside("freeze_p is 1" if len(starts) > 1 else cause)
         if len(starts) < self.param_groups and not self._warned:
             self._warned = True
             warn(

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from sooner._torch_private import is_batch_norm
-from sooner.graph.blocks import removable_norms
-from sooner.graph.examples import confirm_runs_after, trace_example
 from sooner.layers import RemovedNorm
+from sooner.profile.blocks import removable_norms
+from sooner.profile.examples import confirm_runs_after, trace_example
 from sooner.runtime.method import Method, Stage
 from sooner.settings import (
     Section,
@@ -55,6 +55,6 @@ class LessBN(Method):
         if removed:
             self.report_applied(f"removed {removed} of {removed + kept} BatchNorm layers")
         elif kept:
-            self.report_skipped("no trained BatchNorm sits in a residual or dense block")
+            self.stand_aside("no trained BatchNorm sits in a residual or dense block")
         else:
-            self.report_skipped("the model has no BatchNorm layer")
+            self.stand_aside("the model has no BatchNorm layer")

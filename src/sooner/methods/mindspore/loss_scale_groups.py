@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor
 
 from sooner.errors import ConfigError, real_number, suggest, whole_number
-from sooner.graph.pytree import map_tensors, tensors_in
-from sooner.graph.scaling import ScaledPass
 from sooner.optim.optimizers import parameters_of, runs_line_search, stored_values
+from sooner.profile.pytree import map_tensors, tensors_in
+from sooner.profile.scaling import ScaledPass
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Call, Update
 from sooner.runtime.method import Method, Stage

@@ -72,17 +72,17 @@ class AdaSum(Method):
                 'AdaSum cannot merge the steps of a line search. Use skip=["adasum"].'
             )
         if not is_distributed() or dist.get_world_size() == 1:
-            self.report_skipped(_ALONE)
+            self.stand_aside(_ALONE)
         elif self.device_number and self.context.ddp is None:
             _require_whole_nodes(dist.get_world_size(), self.device_number)
 
     def meet_workers(self, collectives: Collectives) -> None:
         if collectives.size == 1:
-            return self.report_skipped(_ALONE)
+            return self.stand_aside(_ALONE)
         size = self.device_number or _launched_together(collectives)
         _require_whole_nodes(collectives.size, size)
         if size == collectives.size:
-            return self.report_skipped(f"all {size} workers form one node, which is plain DDP")
+            return self.stand_aside(f"all {size} workers form one node, which is plain DDP")
         self.node_size, self._plans = size, {}
         self._place = [collectives.rank // size, collectives.size // size]
         self.report_applied(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sooner.errors import ConfigError
-from sooner.graph.randomness import Generators
+from sooner.profile.randomness import Generators
 from sooner.runtime.context import Context
 
 

@@ -1,0 +1,52 @@
+"""Which family of networks a model belongs to, judged by what it computes."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from sooner.profile.roles import norm_layers, weights_in
+from sooner.profile.trace import Trace
+from sooner.profile.weights import linear_maps
+
+_RECURRENT = ("lstm", "gru", "rnn_")
+_FUSED_ATTENTION = ("scaled_dot_product", "flex_attention", "flash_attn", "_flash_attn")
+_PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    # Whether 2-D convolutions are most of the arithmetic.
+    is_convolutional: bool
+    is_transformer: bool
+    has_norms: bool
+    # Whether it looks its inputs up in an embedding.
+    reads_tokens: bool
+    # Whether its last layer gives a value for each pixel.
+    is_dense: bool
+    # Whether those pixels are its input's: so in a denoiser, but in neither half of a GAN.
+    keeps_image_size: bool
+    # Of one forward pass.
+    flops: int
+
+    @classmethod
+    def of(cls, trace: Trace) -> Self:
+        weights, names = weights_in(trace), {op.name for op in trace.ops}
+        flops = sum(weight.flops for weight in weights.values())
+        in_kernels = sum(weight.flops for p, weight in weights.items() if p.dim() == 4)
+        is_feedforward = not any(name.startswith(_RECURRENT) for name in names)
+        attends = any(name.startswith(_FUSED_ATTENTION) for name in names) or (
+            any(op.name == "softmax" and len(op.shape) > 2 for op in trace.ops)
+            and any(op.name in _PRODUCTS and len(op.activations) > 1 for op in trace.ops)
+        )
+        heads = [op for op, p, _ in linear_maps(trace) if weights[p].is_head and p.dim() == 4]
+        inputs = {s.shape[2:] for op in trace.ops for s in op.inputs if s.name == "input"}
+        sizes = [op.shape[2:] for op in heads if math.prod(op.shape[2:]) > 1]
+        return cls(
+            is_convolutional=is_feedforward and 2 * in_kernels > flops,
+            is_transformer=is_feedforward and attends,
+            has_norms=bool(norm_layers(trace)),
+            reads_tokens=any(op.name == "embedding" and op.from_input for op in trace.ops),
+            is_dense=bool(sizes),
+            keeps_image_size=not inputs.isdisjoint(sizes),
+            flops=flops,
+        )
