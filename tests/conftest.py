@@ -12,6 +12,22 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_cache_of_the_user(tmp_path_factory):
+    """Fixtures of a wider scope run before a test has its own folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SOONER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(_no_cache_of_the_user, tmp_path_factory, monkeypatch):
+    """No test sees the timings and records of another."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("SOONER_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def _cuda_switches_put_back():
     """They belong to the process, and few tests remove their runs."""

@@ -12,6 +12,15 @@ from types import ModuleType
 _PR_SET_PDEATHSIG = 1
 
 
+def cache_folder() -> Path:
+    """Returns the folder for timings and records, which may not exist yet."""
+    if chosen := os.environ.get("SOONER_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs  # on use, since every process of a script loads this module
+
+    return platformdirs.user_cache_path("sooner")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields the path to write to. A crash leaves the old file at `path`, or the new one."""
