@@ -211,7 +211,7 @@ def test_the_loader_is_found_and_spawned_workers_start():
     assert ours.stdout == "True\n150\n", ours.stderr
     needed = torch.serialization.get_unsafe_globals_in_checkpoint("saved.pt")
     assert {name.partition(".")[0] for name in needed} == {"torch"}
-    assert "applied  loader" in ours.stderr
+    assert "set num_workers=" in ours.stderr
 
 
 def test_under_torchrun_one_rank_speaks():

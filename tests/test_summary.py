@@ -69,7 +69,7 @@ def test_networks_that_take_turns_are_not_called_data():
     assert "data and other networks" in first.run.summary()
 
 
-def test_a_starved_loop_is_told_why_its_loader_is_left_alone(monkeypatch):
+def test_a_starved_loop_is_told_what_to_set(monkeypatch):
     now = [0.0]
     for module in (feed, updates):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
@@ -79,13 +79,13 @@ def test_a_starved_loop_is_told_why_its_loader_is_left_alone(monkeypatch):
             now[0] += 1
             return X[0]
 
-    with open(__file__) as file:
-        (data := Slow(range(20))).file = file
-        loader = DataLoader(data)
-        loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer(), m.Loader(), loader=loader)
-        for x in loader:
-            loop.train(x, 1)
-    assert "left alone, since dataset.file is an open TextIOWrapper" in loop.run.summary()
+    monkeypatch.setattr(feed, "cores_of_this_rank", lambda: 1)
+    loader = DataLoader(Slow(range(20)))
+    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer(), m.Loader(), loader=loader)
+    for x in loader:
+        loop.train(x, 1)
+    assert "waits for data; set num_workers=4 if the dataset keeps no state" in loop.run.summary()
+    assert "Slow is not known to keep no state; the loop waits 1000.00 ms" in loop.run.report()
 
 
 @pytest.mark.parametrize("read", [lambda x: x.item(), lambda x: float(x), lambda x: f"{x:.2f}"])

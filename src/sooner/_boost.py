@@ -52,7 +52,7 @@ def boost(
         total_steps: The number of updates that the loop will make.
         total_seconds: The time that the loop may take from this call on. See `Run.finished`.
         epochs: How often the loop goes through `loader`, in place of `total_steps`.
-        loader: The training `DataLoader`. Its workers are autotuned, and its batches stay the same.
+        loader: The training `DataLoader`. It gets workers where that is safe and pays.
         pretrained: Whether the weights are trained already. By default they are examined.
         example: One input of the model. Without it, the first training batch is used.
         clip_norm: The largest gradient norm of an update, after accumulation.

@@ -1,8 +1,6 @@
 """Every use of a private torch API. tests/test_torch_private.py checks each one."""
 
-import copy
 import functools
-import gc
 import os
 import sys
 import threading
@@ -18,7 +16,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree, checkpoint
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sooner._versions import (
     abandon_fsdp_pass,
@@ -223,118 +220,89 @@ class LoaderIterator:
     def __init__(self, iterator: Any) -> None:
         self._iterator: Any = weakref.proxy(iterator)
         self._next_data = type(iterator)._next_data
+        self.dataset, self.collate = iterator._dataset, iterator._collate_fn
+        self.sampler, self.is_batched = iterator._index_sampler, iterator._auto_collation
         self.indices: Iterator[Any] = iterator._sampler_iter
         self.seed: int = iterator._base_seed
-        self.delivered: int = iterator._num_yielded
-        self.is_wound_down = False
 
-    def route(self, source: Callable[[], Any]) -> None:
-        self._iterator._next_data = source
+    @property
+    def delivered(self) -> int:
+        return batches_drawn(self._iterator)
 
-    def route_restarts(self, restart: Callable[[Any], Any]) -> None:
-        """A loader with persistent workers keeps one iterator, and restarts it for each epoch."""
-        self._iterator._reset = lambda loader, first_iter=False: restart(loader._iterator)
+    @property
+    def is_routed(self) -> bool:
+        return "_next_data" in self._iterator.__dict__
+
+    def route(self, source: Callable[[], Any] | None) -> None:
+        """From now on its batches come from `source`, or with None from itself."""
+        self._iterator.__dict__.pop("_next_data", None)
+        if source is not None:
+            self._iterator._next_data = source
 
     def next_of_its_own(self) -> Any:
         return self._next_data(self._iterator)
 
-    def withhold_indices(self) -> None:
-        self._iterator._sampler_iter, self.is_wound_down = iter(()), True
-
     def fetch(self, indices: Any) -> Any:
         """For an iterator without workers."""
-        batch = self._iterator._dataset_fetcher.fetch(indices)
-        if self._iterator._pin_memory:
-            return torch.utils.data._utils.pin_memory.pin_memory(batch)
-        return batch
+        return self._iterator._dataset_fetcher.fetch(indices)
+
+    def pinned(self, batch: Any) -> Any:
+        """In pinned memory, if the loader asks for that."""
+        is_asked = self._iterator._pin_memory
+        return torch.utils.data._utils.pin_memory.pin_memory(batch) if is_asked else batch
 
 
 class _IteratorSource:
     """Stands in for one loader's `_get_iterator`. Deep copies and pickles get the original."""
 
-    def __init__(self, loader: DataLoader[Any], around: Callable[[Any], Any]) -> None:
-        self.loader, self.around = loader, around
-        self.latest: Callable[[], Any] = lambda: None
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = weakref.ref(loader)
+        self.watchers: list[Callable[[Any], None]] = []
 
     def __call__(self) -> Any:
-        iterator = self.around(lambda: DataLoader._get_iterator(self.loader))
-        self.latest = weakref.ref(iterator)
+        # A shallow copy of the loader shares this object, and must get an iterator of its own.
+        caller = sys._getframe(1).f_locals.get("self")
+        loader: Any = caller if isinstance(caller, DataLoader) else self.loader()
+        iterator = type(loader)._get_iterator(loader)
+        for watcher in list(self.watchers) if loader is self.loader() else ():
+            watcher(iterator)
         return iterator
 
     def __reduce__(self) -> Any:
-        return getattr, (self.loader, "_get_iterator")
+        return getattr, (self.loader(), "_get_iterator")
 
 
-def intercept_iterators(loader: DataLoader[Any], around: Callable[[Any], Any]) -> Callable[[], Any]:
-    """`around` gets the function that makes an iterator. Returns what undoes it."""
-    source = vars(loader)["_get_iterator"] = _IteratorSource(loader, around)
-    return lambda: vars(loader).get("_get_iterator") is source and vars(loader).pop("_get_iterator")
+def watch_iterators(loader: DataLoader[Any], watcher: Callable[[Any], None]) -> Callable[[], None]:
+    """`watcher` gets each iterator that the loader makes. Returns what undoes it."""
+    source = vars(loader).get("_get_iterator")
+    if not isinstance(source, _IteratorSource) or source.loader() is not loader:
+        source = vars(loader)["_get_iterator"] = _IteratorSource(loader)
+    source.watchers.append(watcher)
 
+    def undo() -> None:
+        source.watchers.remove(watcher)
+        if not source.watchers and (owner := source.loader()) is not None:
+            vars(owner).pop("_get_iterator", None)
 
-def restart_iterator(loader: DataLoader[Any], *, keeps_workers: bool) -> None:
-    """The one that a loader with persistent workers keeps."""
-    kind = type(loader._iterator) if keeps_workers else _BaseDataLoaderIter
-    if not keeps_workers:
-        stop_workers(loader)
-    kind._reset(loader._iterator, loader)  # type: ignore[union-attr,arg-type]
+    return undo
 
 
 def kept_iterator(loader: DataLoader[Any]) -> Any:
+    """The one that a loader with persistent workers uses for every epoch."""
     return loader._iterator
-
-
-def forget_iterator(loader: DataLoader[Any]) -> None:
-    loader._iterator = None
-
-
-def running_iterator(loader: Any) -> Any:
-    """One that is going through `loader`, which does not know its iterators."""
-    if (sampler := getattr(loader, "_index_sampler", None)) is None:
-        return None
-    if is_intercepted(loader) and (latest := loader._get_iterator.latest()) is not None:
-        return latest
-    # This takes a tenth of a second.
-    iterators = (
-        found for found in gc.get_objects() if issubclass(type(found), _BaseDataLoaderIter)
-    )
-    own = (found for found in iterators if vars(found).get("_index_sampler") is sampler)
-    return max(own, key=batches_drawn, default=None)
 
 
 def batches_drawn(iterator: Any) -> int:
     return int(iterator._num_yielded)
 
 
-def is_intercepted(loader: Any) -> bool:
-    return isinstance(getattr(loader, "_get_iterator", None), _IteratorSource)
-
-
 def has_own_iterator(loader: DataLoader[Any]) -> bool:
-    names = ("__iter__", "_get_iterator")
-    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
-
-
-def workerless_iterator(loader: DataLoader[Any]) -> Any:
-    """It draws the random numbers that an iterator with workers draws."""
-    twin = copy.copy(loader)
-    vars(twin).update(num_workers=0, timeout=0, pin_memory=False)
-    iterator = DataLoader._get_iterator(twin)
-    iterator._reset(twin)
-    return iterator
+    return type(loader)._get_iterator is not DataLoader._get_iterator
 
 
 def unwatched_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
-    """`iter` of a loader with persistent workers, past whatever has wrapped `__iter__`."""
-    if loader._iterator is None:
-        loader._iterator = loader._get_iterator()
-    else:
-        loader._iterator._reset(loader)
-    return loader._iterator
-
-
-def stop_workers(loader: Any) -> None:
-    if hasattr(loader._iterator, "_shutdown_workers"):
-        loader._iterator._shutdown_workers()
+    """`iter(loader)`, past whatever has wrapped `__iter__`."""
+    return loader._get_iterator()
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:

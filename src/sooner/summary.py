@@ -50,9 +50,8 @@ def summarize_run(runtime: Runtime, level: str) -> Summary:
 
 
 def is_settled(runtime: Runtime) -> bool:
-    autotuner, loader = runtime.pipeline.supervisor, loader_of(runtime)
-    is_trying = loader is not None and loader.feed is not None and not loader.feed.is_settled
-    return not is_trying and (not isinstance(autotuner, Autotuner) or autotuner.is_settled)
+    autotuner = runtime.pipeline.supervisor
+    return not isinstance(autotuner, Autotuner) or autotuner.is_settled
 
 
 def loader_of(runtime: Runtime) -> Loader | None:
@@ -88,9 +87,9 @@ def _gain(runtime: Runtime, steps: Sequence[StepTimes], total: float) -> str:
         median = statistics.median(step.total for step in steps)
         saved, error = (gain.ratio - 1) * median, gain.error * median
         untimed = gain.unmeasured + untimed
-    if loader is not None and loader.feed is not None and loader.applied:
-        untimed += [loader.name] * bool(loader.feed.pinned)
-        own, own_error = (x * loader.batches_per_update for x in loader.feed.search.saving)
+    if loader is not None and loader.applied:
+        untimed += [loader.name] * (loader.saving is None)
+        own, own_error = loader.saving or (0.0, 0.0)
         saved, error = saved + own, math.hypot(error, own_error)
     # Such a saving comes from a single update, so it may be off by as much again.
     rough = [
@@ -117,13 +116,10 @@ def _bottleneck(
     runtime: Runtime, shares: dict[str, float], total: float, is_alone: bool
 ) -> str | None:
     loader, outside = loader_of(runtime), shares["data"]
-    feed = loader and loader.feed
-    if loader and feed and (pace := feed.search.paces.get(feed.search.best)):
-        waiting = min(outside, pace.wait * loader.batches_per_update / total)
+    if loader and (wait := loader.wait) is not None:
+        waiting = min(outside, wait / total)
         if waiting > _LARGE_SHARE / 2:
-            remedy = "make a sample cheaper to load, or use more cores"
-            if feed.objection:
-                remedy = f"the loader is left alone, since {feed.objection}"
+            remedy = loader.advice or "make a sample cheaper to load, or use more cores"
             return f"{waiting:.0%} of the time waits for data; {remedy}"
         outside -= waiting
     if place := runtime.run_state.host_reads.place:
@@ -140,12 +136,8 @@ def _bottleneck(
 
 def _advice_on_the_loop(loader: Loader | None, share: float) -> str:
     start = f"{share:.0%} of the time goes to data and the loop's own code"
-    if loader is None or not loader.use:
-        return f"{start}; profile that part"
-    if loader.obstacle:
-        return f"{start}; the loader is left alone, since {loader.obstacle}"
-    if not (loader.feed or loader.is_for_script):
-        return f"{start}; if there is a DataLoader, pass it to boost as loader="
+    if loader is None or loader.wait is None:
+        return f"{start}; {(loader and loader.advice) or 'profile that part'}"
     return f"{share:.0%} of the time goes to the loop's own code; profile that part"
 
 

@@ -1,49 +1,97 @@
-"""One pass through a loader, which can go on in the main process or in workers at any batch."""
+"""One pass through a loader without workers of its own, in which workers may load ahead.
+
+The loop's process draws each batch's indices when plain PyTorch would. A worker only guesses them,
+with the copy of the sampler that it got by forking. Its batch is used if it was made from the very
+inputs that hold now, so neither workers nor their timing can change what the loop gets.
+"""
 
 import contextlib
-from collections import deque
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from sooner._torch_private import LoaderIterator
-from sooner.data.randomness import Request
+from sooner.data.inputs import Inputs, UnknownPartError, check_sampler
+from sooner.data.randomness import seeded_batch
+from sooner.data.workers import Workers
 
 
 class Epoch:
-    def __init__(self, iterator: LoaderIterator, has_torchs_workers: bool, restarts: int) -> None:
-        """An iterator that is restarted keeps its seed, so `restarts` tells its epochs apart."""
-        self._seed = iterator.seed + (restarts << 128)
-        self.iterator, self.has_torchs_workers = iterator, has_torchs_workers
-        self.delivered = iterator.delivered
-        self._indices = iterator.indices
-        # Taken from the sampler, and not yet given to the loop.
-        self.ahead: deque[Request] = deque()
+    def __init__(self, iterator: LoaderIterator, has_own_generator: bool) -> None:
+        self._iterator, self.drawn = iterator, iterator.delivered
+        # A loader's own generator may be reset for each epoch, while augmentation goes on.
+        self._seed = None if has_own_generator else iterator.seed
+        self._loops_seed, self._is_random = torch.default_generator.initial_seed(), False
+        self._indices: Any = None
+        self.workers: Workers | None = None
+        # Why the loop's process loads as in plain PyTorch, for the rest of the epoch.
+        self.reason: str | None = None
 
-    def read_ahead(self) -> Request:
-        """Raises `StopIteration` at the sampler's end."""
-        seed = self._seed + ((self.delivered + len(self.ahead)) << 64)
-        self.ahead.append(Request(next(self._indices), seed))
-        return self.ahead[-1]
+    def draw(self) -> None:
+        """Moves on to the next batch. Raises `StopIteration` at the sampler's end."""
+        try:
+            self._indices = next(self._iterator.indices)
+        except StopIteration:
+            self.stop_workers()
+            raise
+        self.drawn += 1
+        self.reason = self.reason or self._look()
+        if self.reason:
+            self.stop_workers()
 
-    def upcoming(self) -> Request:
-        return self.ahead[0] if self.ahead else self.read_ahead()
+    def _look(self) -> str | None:
+        iterator = self._iterator
+        try:
+            self._is_random = Inputs(iterator.dataset, iterator.collate).is_random
+            check_sampler(iterator.sampler)
+        except UnknownPartError as error:
+            return str(error)
+        except Exception:
+            return "its dataset is not built as its class builds it"
+        if not iterator.is_batched:
+            return "it has no batch_size"
+        if self._is_random and torch.default_generator.initial_seed() != self._loops_seed:
+            return "the loop sets the seed during an epoch"
+        if self._is_random and self._seed is None:
+            self._seed = int(torch.randint(2**62, ()))
+        return None
 
-    def requests(self) -> Iterator[Request]:
-        yield from list(self.ahead)
-        with contextlib.suppress(StopIteration):
-            while True:
-                yield self.read_ahead()
+    def load(self) -> Any:
+        """The batch that was drawn, made in this process."""
+        is_seeded = self._is_random and not self.reason
+        with seeded_batch(self._seed if is_seeded else None, self.drawn):
+            return self._iterator.fetch(self._indices)
 
-    def take(self) -> Request:
-        request = self.upcoming()
-        self.ahead.popleft()
-        self.delivered += 1
-        return request
-
-    def from_torchs_workers(self, *, winds_down: bool) -> Any:
-        """Once they get no more indices, they hand over what they have and end."""
-        if winds_down:
-            self.iterator.withhold_indices()
-        batch = self.iterator.next_of_its_own()
-        self.delivered += 1
+    def take(self, patience: float) -> Any:
+        """The batch that was drawn, from a worker. If none has it, they end, and this is None."""
+        batch = None
+        try:
+            with contextlib.suppress(Exception):  # `load` raises whatever is the dataset's own
+                facts = self._facts()
+                theirs, made = self.workers.take(patience) if self.workers else (None, None)
+                batch = made if theirs == facts else None
+        finally:
+            if batch is None:
+                self.stop_workers()
         return batch
+
+    def start_workers(self, count: int) -> None:
+        """They begin with the batch after the one that was drawn."""
+        self.workers = Workers(self._load_ahead, count)
+
+    def stop_workers(self) -> None:
+        if self.workers is not None:
+            self.workers.close()
+        self.workers = None
+
+    def _facts(self) -> Any:
+        inputs = Inputs(self._iterator.dataset, self._iterator.collate, self._indices)
+        return self._seed, self.drawn, inputs.facts
+
+    def _load_ahead(self, worker: int, count: int) -> Iterator[Any]:
+        """Runs in a worker, on its copy of everything."""
+        upcoming = enumerate(self._iterator.indices, self.drawn + 1)
+        for self.drawn, self._indices in itertools.islice(upcoming, worker, None, count):
+            yield self._facts(), self.load()

@@ -1,273 +1,173 @@
-"""Stands behind a loader's own iterators, and decides who makes each batch."""
+"""Stands behind a loader's iterators: times them, and decides who makes each batch."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Sized
-from time import perf_counter
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from time import perf_counter, process_time
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 
-from sooner._torch_private import (
-    LoaderIterator,
-    forget_iterator,
-    intercept_iterators,
-    kept_iterator,
-    restart_iterator,
-    stop_workers,
-    workerless_iterator,
-)
+from sooner._torch_private import LoaderIterator, kept_iterator, watch_iterators
+from sooner.data.asked import torchs_workers
+from sooner.data.capacity import cores_of_this_rank, workers_that_fit
 from sooner.data.epoch import Epoch
-from sooner.data.inspection import Inspection
-from sooner.data.randomness import Request, skip_draws
-from sooner.data.safety import Watch, inspect_dataset
-from sooner.data.search import Search
-from sooner.data.transfer import OneAhead
-from sooner.data.workers import Pool, Setting, batches_that_fit, cores_of_this_rank
+from sooner.data.pace import Pace, Times, workers_that_pay
+from sooner.data.transfer import CopyAhead
 from sooner.errors import summarize
 from sooner.profile.pytree import tensors_in
 
-# Looking for changes of the dataset takes at most one part in so many of the time.
-_INSPECTION_SPACING = 200
-# A worker counts as hung after these seconds, and so many times the longest wait before.
-_PATIENCE_SECONDS, _PATIENCE_WAITS = 20, 20
-# Likewise for one that yields the CPU, and gets none since other programs keep it busy.
-_STARVED_SECONDS, _STARVED_WAITS = 0.5, 4
+# A worker counts as hung after these seconds, and so many times the usual wait.
+_PATIENCE_SECONDS, _PATIENCE_WAITS = 10, 20
+# Workers that fail within so many batches were not worth their start.
+_SHORT_SERVICE = 8
+_SLOWER = 1.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    # As if the loader had been built with so many.
+    workers: int | None = None
+    is_timed: bool = True
+    copies_ahead: bool = False
 
 
 class Feed:
-    def __init__(self, loader: DataLoader[Any], pinned: Setting | None) -> None:
-        self.loader, self.pinned = loader, pinned
-        own = Setting(loader.num_workers, loader.prefetch_factor or 2)
-        self.search, self.watch = Search(own, cores_of_this_rank()), Watch(loader)
-        self.device = torch.device("cpu")
-        # Why the loader is left as it was.
-        self.objection: str | None = None
-        # Once set, every batch has a seed of its own, and stands for so many draws a sample.
-        self.draws: int | None = None
-        # Set by a checkpoint, after which `draws` must not change.
-        self.is_fixed = False
-        self.batches = 0
-        self._pool: Pool | None = None
-        self._served: tuple[Epoch, Iterator[Any]] | None = None
-        self._forked: Inspection | None = None
-        self._next_inspection = self._longest_wait = self._opening = self._left_at = 0.0
-        # For persistent workers of the loader's own: the dataset as they hold it.
-        self._persisted: Inspection | None = None
-        self._may_yield = not loader.num_workers and pinned is None
-        self._restarts, self._has_replaced = 0, False
-        self._restore = intercept_iterators(loader, self._begin_epoch)
+    """Models that train from one loader share its feed."""
+
+    def __init__(self, loader: DataLoader[Any], options: Options) -> None:
+        self._loader, self.options = weakref.ref(loader), options
+        self.device, self.cores = torch.device("cpu"), cores_of_this_rank()
+        # As the user built the loader, and with the workers that were added.
+        self.own, self.helped = Pace(), Pace()
+        self.batches = self.workers = 0
+        # Why the loader gets no workers: whatever the options, and at present.
+        self.refusal = _refusal(loader)
+        self.reason = self.refusal
+        self._verdict: str | None = None
+        self._is_judged = False
+        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._left: tuple[float, float] | None = None
+        self._drawn = self._last_length = self._batch_bytes = 0
+        self._served = self._pause = self._paused_until = 0
+        self._users, self._unwatch = 0, watch_iterators(loader, self.adopt)
         if (kept := kept_iterator(loader)) is not None:
-            self.adopt(kept, has_workers=True)
+            self.adopt(kept)
 
-    @property
-    def setting(self) -> Setting | None:
-        """What is wanted for the next batch."""
-        return None if self.objection else self.pinned or self.search.setting
-
-    @property
-    def is_pinning(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def is_settled(self) -> bool:
-        return bool(self.objection or self.pinned or not self.batches) or self.search.is_settled
-
-    def fix_random_numbers(self, draws: int | None) -> None:
-        """A resumed run must augment as the one that goes on does."""
-        self.is_fixed, self.draws = True, draws
-        if self.loader.num_workers and draws is not None:
-            self.search.leave_own_workers()
-        self._keep_fixed()
-
-    def _keep_fixed(self) -> None:
-        may_be_random = self.watch.is_random or self.loader.num_workers
-        if self.is_fixed and self.draws is None and may_be_random and not self.pinned:
-            self.objection = self.objection or "a checkpoint has fixed its random numbers"
-
-    def close(self, reason: str = "the run was removed") -> None:
-        """An epoch that has begun goes on."""
-        self._restore()
-        self._stop_workers()
-        if self._has_replaced:
-            forget_iterator(self.loader)
-        self.objection = self.objection or reason
-
-    def adopt(self, iterator: Any, *, has_workers: bool) -> Epoch:
-        epoch = Epoch(LoaderIterator(iterator), has_workers, self._restarts)
-        epoch.iterator.route(functools.partial(self._next, epoch))
-        if self.loader.persistent_workers:
-            epoch.iterator.route_restarts(self._restart_epoch)
-            self._persisted = self._persisted or self._inspect()
-            self._has_replaced = not has_workers
-        return epoch
-
-    def _begin_epoch(self, begin: Any) -> Any:
-        start, replaces = perf_counter(), bool(self.loader.num_workers and self.setting)
-        iterator = workerless_iterator(self.loader) if replaces else begin()
-        self._open(iterator, replaces, start)
-        return iterator
-
-    def _restart_epoch(self, iterator: Any) -> None:
-        start, replaces = perf_counter(), self._has_replaced or bool(self._checked_setting())
-        self._restarts += 1
-        restart_iterator(self.loader, keeps_workers=not replaces)
-        self._open(iterator, replaces, start)
-
-    def _open(self, iterator: Any, replaces_workers: bool, start: float) -> None:
-        epoch = self.adopt(
-            iterator, has_workers=self.loader.num_workers > 0 and not replaces_workers
-        )
-        if replaces_workers:  # torch's would have started the sampler now, which draws its seed
-            with contextlib.suppress(StopIteration):
-                epoch.read_ahead()
-        self.watch.begin_epoch()
-        self._opening = perf_counter() - start
-
-    def _checked_setting(self) -> Setting | None:
-        """Persistent workers never see a change of the dataset, and new ones would."""
-        present = self._pool.setting if self._pool else None
-        is_changing = not self.objection and self.setting != present
-        if (
-            self._persisted
-            and is_changing
-            and (at := self._inspect().change_since(self._persisted))
-        ):
-            self.objection = f"the loop changes {at}, which persistent workers do not see"
-        return self.setting
-
-    def _next(self, epoch: Epoch) -> Any:
-        start, is_first, setting = perf_counter(), not epoch.delivered, self._checked_setting()
-        must_watch = setting and not self.loader.num_workers and not self.watch.is_done
-        had_pool = self._pool is not None and self._pool.setting == setting
-        is_usual = not setting or (had_pool and not epoch.has_torchs_workers)
-        batch = self._watched(epoch) if must_watch else self._batch(epoch, setting)
-        end = perf_counter()
-        self.batches += 1
-        self._longest_wait = max(self._longest_wait, end - start)
-        if self.batches & (self.batches - 1) == 0:
-            size = sum(t.numel() * t.element_size() for t in tensors_in(batch))
-            self.search.most_batches = batches_that_fit(size)
-        if not is_usual:
-            self._opening = 0.0
-            self.search.discard_stretch()
-        elif is_first:
-            self._opening += end - start
-        elif self._left_at and not (self.pinned or self.objection):
-            # An epoch's first batch is late, which is spread over all of them.
-            share = 1 / self._length(epoch)
-            wait = (end - start) * (1 - share) + self._opening * share
-            self.search.observe(wait, start - self._left_at)
-        self._left_at = perf_counter()
-        return batch
-
-    def _length(self, epoch: Epoch) -> int:
-        with contextlib.suppress(TypeError):
-            return max(1, len(self.loader))
-        return epoch.delivered
-
-    def _batch(self, epoch: Epoch, setting: Setting | None) -> Any:
-        if epoch.has_torchs_workers:
-            try:
-                return epoch.from_torchs_workers(winds_down=setting is not None)
-            except StopIteration:
-                if not epoch.iterator.is_wound_down:
-                    raise
-                epoch.has_torchs_workers, self._has_replaced = False, self.loader.persistent_workers
-                stop_workers(self.loader)
-        epoch.upcoming()
-        if self.loader.num_workers:
-            return self._from_own_workers(epoch, setting)
-        failure = None
-        if setting is not None:
-            try:
-                if (batches := self._serve(epoch, setting)) is not None:
-                    batch = next(batches)
-                    self._take(epoch)
-                    return batch
-            except Exception as error:
-                if self._pool is not None and self._pool.yields:
-                    self._may_yield = False
-                    self.search.discard_stretch()
-                else:
-                    failure = summarize(error)
-        self._stop_workers()
-        # An error of the dataset's own is raised here, as it is without workers.
-        batch = self._fetch(epoch)
-        if failure is not None:
-            self.objection = f"its workers failed ({failure})"
-        return batch
-
-    def _from_own_workers(self, epoch: Epoch, setting: Setting | None) -> Any:
-        """A loader that was built with workers may need them, so it never goes without."""
-        present = self._pool.setting if self._pool else Setting(self.loader.num_workers)
-        batches = self._serve(epoch, setting or present)
-        assert batches is not None
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, loader: DataLoader[Any], options: Options) -> Iterator["Feed"]:
+        feed = _feeds[loader] = _feeds.get(loader) or cls(loader, options)
+        feed.options, feed._users = options, feed._users + 1
         try:
-            return next(batches)
+            yield feed
         finally:
-            epoch.take()
+            feed._users -= 1
+            if not feed._users:
+                _feeds.pop(loader, None)
+                feed._close(loader)
 
-    def _watched(self, epoch: Epoch) -> Any:
-        batch = self.watch.batch(lambda: self._count(epoch.upcoming()), lambda: self._fetch(epoch))
-        self.objection, self.search.is_cpu_bound = self.watch.objection, self.watch.is_cpu_bound
-        if self.watch.is_cpu_bound and cores_of_this_rank() == 1 and not self.pinned:
-            self.objection = self.objection or "no core is free for a worker"
-        self._keep_fixed()
+    def _close(self, loader: DataLoader[Any]) -> None:
+        self._unwatch()
+        self._verdict = "the run was removed"
+        for epoch in self._epochs:
+            epoch.stop_workers()
+        if (kept := kept_iterator(loader)) is not None:
+            LoaderIterator(kept).route(None)
+
+    def adopt(self, running: Any) -> None:
+        loader, iterator = self._loader(), LoaderIterator(running)
+        if loader is None or iterator.is_routed:
+            return
+        source: Callable[[], Any] = iterator.next_of_its_own
+        epoch = None
+        if not self.refusal and self.options.workers:
+            self.workers = self.options.workers
+            source = torchs_workers(loader, iterator, self.workers)
+        elif not self.refusal:
+            self._epochs.add(epoch := Epoch(iterator, loader.generator is not None))
+            source = functools.partial(self._next, epoch, iterator)
+        if self.options.copies_ahead and self.device.type != "cpu":
+            source = CopyAhead(source, iterator, self.device)
+        self._last_length, self._drawn = self._drawn, 0
+        iterator.route(functools.partial(self._timed, source, epoch))
+
+    def _timed(self, source: Callable[[], Any], epoch: Epoch | None) -> Any:
+        had_workers = epoch is not None and epoch.workers is not None
+        left, self._left = self._left, None
+        start, cpu = perf_counter(), process_time()
+        batch = source()
+        self._left = end, end_cpu = perf_counter(), process_time()
+        self.batches, self._drawn = self.batches + 1, self._drawn + 1
+        has_workers = epoch is not None and epoch.workers is not None
+        if left is not None and had_workers == has_workers:
+            times = Times(end - start, start - left[0], end_cpu - cpu, cpu - left[1])
+            (self.helped if has_workers else self.own).add(times)
+        if self.helped.is_full and not self._is_judged:
+            self._judge()
         return batch
 
-    def _count(self, request: Request) -> int:
-        is_batched = self.loader.batch_sampler is not None and isinstance(request.indices, Sized)
-        return len(request.indices) if is_batched else 1
+    def _judge(self) -> None:
+        self._is_judged, own, helped = True, self.own.usual, self.helped.usual
+        if self.options.is_timed and own and helped and helped.total > _SLOWER * own.total:
+            self._verdict, self.workers = "workers made the loop slower", 0
+            for epoch in self._epochs:
+                epoch.stop_workers()
 
-    def _take(self, epoch: Epoch) -> Request:
-        request = epoch.take()
-        skip_draws((self.draws or 0) * self._count(request))
-        return request
+    def _next(self, epoch: Epoch, iterator: LoaderIterator) -> Any:
+        epoch.draw()
+        if reason := epoch.reason or self._verdict:
+            self.reason, self.workers = reason, 0
+            return iterator.pinned(epoch.load())
+        if epoch.workers is not None:
+            wait = own.wait if (own := self.own.usual) else 0.0
+            if (batch := epoch.take(_PATIENCE_SECONDS + _PATIENCE_WAITS * wait)) is not None:
+                self._served += 1
+                return iterator.pinned(batch)
+            self._pause = 2 * self._pause + 1 if self._served < _SHORT_SERVICE else 0
+            self._paused_until = self.batches + self._pause * _SHORT_SERVICE
+        if self.batches >= self._paused_until and self._batch_bytes:
+            self._start_workers(epoch, iterator)
+        batch = epoch.load()
+        self._batch_bytes = max(self._batch_bytes, 1, sum(t.nbytes for t in tensors_in(batch)))
+        return iterator.pinned(batch)
 
-    def _fetch(self, epoch: Epoch) -> Any:
-        request = self._take(epoch)
-        with contextlib.nullcontext() if self.draws is None else request.seeding():
-            return epoch.iterator.fetch(request.indices)
+    def _start_workers(self, epoch: Epoch, iterator: LoaderIterator) -> None:
+        count, left = max(1, self.cores - 1), math.inf
+        with contextlib.suppress(TypeError):
+            left = len(iterator.sampler) - epoch.drawn
+        if self.options.is_timed:
+            # A loop may drop its iterator early, so it is trusted to go as far as it has before.
+            batches = min(left, max(self._last_length, epoch.drawn))
+            count = workers_that_pay(own, self.cores, batches) if (own := self.own.usual) else 0
+        if not count or left <= 0:
+            self.reason = None
+            return
+        self._served, self.reason = 0, None
+        self.workers = min(count, workers_that_fit(self._batch_bytes))
+        if not self.workers:
+            self.reason = "too little memory is free"
+            self._paused_until = self.batches + _SHORT_SERVICE**2
+            return
+        try:
+            epoch.start_workers(self.workers)
+        except Exception as error:
+            self._verdict = f"a worker could not be started ({summarize(error)})"
 
-    def _serve(self, epoch: Epoch, setting: Setting) -> Iterator[Any] | None:
-        is_new_epoch = self._served is None or self._served[0] is not epoch
-        is_due = not self.loader.num_workers and perf_counter() > self._next_inspection
-        if self._forked and not self._persisted and (is_new_epoch or is_due):
-            now = self._inspect()
-            if place := now.change_since(self._forked):
-                self._stop_workers()  # they hold the dataset as it was
-                if not is_new_epoch:
-                    self.objection = f"the loop changes {place} during an epoch"
-                    return None
-        if self._pool is None or self._pool.setting != setting:
-            self._stop_workers()
-            self._forked = self._inspect()
-            self._pool = self._new_pool(setting)
-            if self.draws is None and (self.loader.num_workers or self.watch.is_random):
-                self.draws = 0 if self.loader.num_workers else self.watch.draws_per_sample
-        if self._served is None or is_new_epoch:
-            batches = self._pool.serve(epoch.requests(), epoch.iterator.seed)
-            self._served = epoch, OneAhead(batches, self.device) if self.is_pinning else batches
-        return self._served[1]
 
-    def _new_pool(self, setting: Setting) -> Pool:
-        # A worker that interrupts one of torch's threads keeps all the others waiting for it.
-        is_crowded = torch.get_num_threads() + setting.workers > cores_of_this_rank()
-        yields = self._may_yield and is_crowded and self.device.type == "cpu"
-        patience = _PATIENCE_SECONDS + _PATIENCE_WAITS * self._longest_wait
-        if yields:
-            patience = _STARVED_SECONDS + _STARVED_WAITS * self._longest_wait
-        pins = self.is_pinning or (self.loader.pin_memory and torch.accelerator.is_available())
-        return Pool(self.loader, setting, patience, pins=pins, yields=yields)
+_feeds: "weakref.WeakKeyDictionary[DataLoader[Any], Feed]" = weakref.WeakKeyDictionary()
 
-    def _inspect(self) -> Inspection:
-        start, inspection = perf_counter(), inspect_dataset(self.loader)
-        self._next_inspection = start + _INSPECTION_SPACING * (perf_counter() - start)
-        return inspection
 
-    def _stop_workers(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
-        self._pool = self._served = self._forked = None
+def _refusal(loader: DataLoader[Any]) -> str | None:
+    if loader.num_workers:
+        return "it has workers of its own"
+    if isinstance(loader.dataset, IterableDataset | MapDataPipe):
+        return "workers would repeat or reorder the samples of an iterable dataset"
+    if sys.platform != "linux":
+        return "a worker would import the script again on this system"
+    return None

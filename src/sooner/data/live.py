@@ -2,10 +2,13 @@
 
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+from sooner._torch_private import has_own_iterator, kept_iterator, watch_iterators
 
 # Each iterator's loader, the newest last.
 _iterators: "weakref.WeakKeyDictionary[Any, Callable[[], Any]]" = weakref.WeakKeyDictionary()
@@ -40,3 +43,24 @@ def inner_loader(loader: Any) -> Any:
 def newest_iterator() -> tuple[DataLoader[Any], Any] | None:
     """With its loader. In a training pass, that is where the batch came from."""
     return next(((loader(), found) for found, loader in reversed(list(_iterators.items()))), None)
+
+
+class Follower:
+    """Knows the iterator that is going through one loader, which torch does not."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader = inner_loader(loader)
+        self._is_known = isinstance(loader, DataLoader) and not has_own_iterator(loader)
+        made: deque[weakref.ref[Any]] = deque(maxlen=1)
+        self._made = made
+        if self._is_known:
+            undo = watch_iterators(loader, lambda iterator: made.append(weakref.ref(iterator)))
+            weakref.finalize(self, undo)
+
+    def iterator(self) -> Any:
+        if not self._is_known:
+            return None
+        loader, newest = newest_iterator() or (None, None)
+        if loader is self._loader:
+            return newest
+        return self._made[0]() if self._made else kept_iterator(self._loader)

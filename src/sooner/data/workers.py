@@ -1,105 +1,149 @@
-"""Worker processes that outlive an epoch. They are those of a second, hidden `DataLoader`."""
+"""Forked processes that load ahead, and whose failure costs nothing but time.
 
-import functools
+torch's workers would not do: the death of one raises an error anywhere in the loop, and each of
+their tensors holds a descriptor and a part of /dev/shm, which containers keep small.
+"""
+
+import contextlib
+import gc
+import io
+import itertools
+import multiprocessing
 import os
-import shutil
+import pickle
+import queue
 import signal
-import sys
-import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import socket
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch import Tensor
 
-from sooner._torch_private import stop_workers, unwatched_iterator
-from sooner.data.randomness import Request
+from sooner._system import die_with_parent
 
-_LOWEST_PRIORITY = 19
-
-
-class Setting(NamedTuple):
-    workers: int
-    # The batches that each worker loads ahead.
-    prefetch: int = 2
+# Yields the share of the items that falls to one worker, given its number and their count.
+Source = Callable[[int, int], Iterator[Any]]
+# Of each worker: one that is being made or sent, one that has arrived, and one in the queue.
+ITEMS_IN_FLIGHT = 3
 
 
-class _Relay:
-    """A sampler that goes on with whichever epoch is being served."""
+class Workers:
+    def __init__(self, source: Source, count: int) -> None:
+        started: list[_Worker] = []
+        self.count = count
+        self.close = weakref.finalize(self, _stop, started, os.getpid())
+        started.extend(_Worker(source, number, count) for number in range(count))
+        for worker in started:  # only now, since a process with threads is risky to fork
+            worker.reader.start()
+        self._turns = itertools.cycle(started)
 
-    requests: Iterator[Request]
-
-    def __iter__(self) -> Iterator[Request]:
-        return self.requests
-
-
-class Pool:
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        setting: Setting,
-        patience: float,
-        *,
-        pins: bool,
-        yields: bool,
-    ) -> None:
-        """If it `yields`, the workers only get the CPU time that nothing else wants."""
-        self.setting, self.yields, self._relay = setting, yields, _Relay()
-        is_batched = loader.batch_sampler is not None
-        sampling: dict[str, Any] = {"batch_sampler": self._relay}
-        if not is_batched:
-            sampling = {"sampler": self._relay, "batch_size": None}
-        if loader.num_workers:
-            start, context = loader.worker_init_fn, loader.multiprocessing_context
-        else:  # any other way to start them would run a script without a main guard again
-            start, context = functools.partial(_set_up_worker, yields), "fork"
-        self._build = functools.partial(
-            DataLoader,
-            loader.dataset,
-            num_workers=setting.workers,
-            prefetch_factor=setting.prefetch,
-            persistent_workers=True,
-            collate_fn=loader.collate_fn,
-            pin_memory=pins,
-            timeout=loader.timeout if loader.num_workers else patience,
-            worker_init_fn=start,
-            multiprocessing_context=context,
-            **sampling,
-        )
-        self._loader: DataLoader[Any] | None = None
-
-    def serve(self, requests: Iterator[Request], seed: int) -> Iterator[Any]:
-        """Whatever was loaded ahead for earlier requests is dropped."""
-        self._relay.requests = requests
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of more workers than cores, which is being measured
-            if self._loader is None:
-                self._loader = self._build(generator=torch.Generator().manual_seed(seed))
-            return unwatched_iterator(self._loader)
-
-    def close(self) -> None:
-        if self._loader is not None:
-            stop_workers(self._loader)
+    def take(self, patience: float) -> Any:
+        """The next item, or None if its worker has failed or hangs."""
+        with contextlib.suppress(queue.Empty):
+            return next(self._turns).items.get(timeout=patience)
+        return None
 
 
-def _set_up_worker(yields: bool, worker: int) -> None:
-    if yields:
-        os.nice(_LOWEST_PRIORITY)
-    # The script's handlers, which may save a checkpoint, were written for one process.
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+class _Worker:
+    def __init__(self, source: Source, number: int, count: int) -> None:
+        self.items: queue.Queue[Any] = queue.Queue(1)
+        self.reader = threading.Thread(target=self._read, name="sooner loader", daemon=True)
+        self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # whatever default timeout the script has set
+        # The script's handlers, which may save a checkpoint, must never run in the child.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._process = multiprocessing.get_context("fork").Process(
+                target=_work, args=(source(number, count), theirs), daemon=True
+            )
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            theirs.close()
+
+    def _read(self) -> None:
+        with contextlib.suppress(Exception), self._socket:
+            while True:
+                self.items.put(_receive(self._socket))
+        self.items.put(None)
+
+    def stop(self) -> None:
+        self._process.kill()  # it holds nothing, and is reaped with the next one's start
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        while self.reader.is_alive() and self.reader is not threading.current_thread():
+            with contextlib.suppress(queue.Empty):
+                self.items.get_nowait()
+            self.reader.join(0.001)
 
 
-def cores_of_this_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def _stop(workers: list[_Worker], owner: int) -> None:
+    if os.getpid() == owner:
+        for worker in workers:
+            worker.stop()
 
 
-def batches_that_fit(batch_bytes: int) -> int:
-    """In shared memory, which containers keep small. A worker that finds it full is killed."""
-    if not os.path.isdir("/dev/shm"):
-        return sys.maxsize
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return shutil.disk_usage("/dev/shm").free // (3 * ranks * max(1, batch_bytes))
+def _work(items: Iterator[Any], connection: socket.socket) -> None:
+    try:
+        gc.freeze()  # the parent's garbage may have finalizers, or memory on a GPU
+        die_with_parent()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        torch.set_num_threads(1)
+        for item in items:
+            _send(connection, item)
+    finally:
+        os._exit(0)  # after an error, the main process loads that batch and meets it itself
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    return tensor.view(-1).view(torch.uint8).numpy()
+
+
+class _Pickler(pickle.Pickler):
+    tensors: list[Tensor]
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not Tensor or not value.is_contiguous() or not value.numel():
+            return None
+        self.tensors.append(value)
+        return tuple(value.shape), value.stride(), value.dtype
+
+
+def _send(connection: socket.socket, item: Any) -> None:
+    """Tensors follow the pickle, straight from their own memory."""
+    pickler = _Pickler(head := io.BytesIO())
+    pickler.tensors = []
+    pickler.dump(item)
+    connection.sendall(head.tell().to_bytes(8) + head.getvalue())
+    for tensor in pickler.tensors:
+        connection.sendall(_bytes_of(tensor))
+
+
+class _Unpickler(pickle.Unpickler):
+    connection: socket.socket
+
+    def persistent_load(self, layout: Any) -> Tensor:
+        tensor = torch.empty_strided(*layout[:2], dtype=layout[2], device="cpu")
+        _fill(self.connection, _bytes_of(tensor))
+        return tensor
+
+
+def _receive(connection: socket.socket) -> Any:
+    size = int.from_bytes(_fill(connection, bytearray(8)))
+    unpickler = _Unpickler(io.BytesIO(_fill(connection, bytearray(size))))
+    unpickler.connection = connection
+    return unpickler.load()
+
+
+def _fill(connection: socket.socket, buffer: Any) -> Any:
+    rest = memoryview(buffer)
+    while rest:
+        if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[count:]
+    return buffer

@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
-from sooner._torch_private import batches_drawn, running_iterator
-from sooner.data.live import inner_loader, newest_iterator
+from sooner._torch_private import batches_drawn
+from sooner.data.live import Follower
 from sooner.errors import ConfigError
 
 
@@ -23,7 +23,7 @@ class Epochs:
             ) from None
         if not self._batches:
             raise ConfigError("The loader is empty. Check its dataset, batch_size and drop_last.")
-        self._loader = inner_loader(loader)
+        self._follower: Follower | None = Follower(loader)
         self.batches_per_update, self.is_counted = 1, False
         self._first: tuple[weakref.ref[Any], int] | None = None
 
@@ -31,17 +31,13 @@ class Epochs:
     def updates(self) -> int:
         return max(1, int(self._batches / self.batches_per_update))
 
-    def _iterator(self) -> Any:
-        loader, iterator = newest_iterator() or (None, None)
-        return iterator if loader is self._loader else running_iterator(self._loader)
-
     def note_update(self) -> None:
-        if self.is_counted:
+        if self._follower is None:
             return
-        if self._first is None and (iterator := self._iterator()) is not None:
+        if self._first is None and (iterator := self._follower.iterator()) is not None:
             self._first = weakref.ref(iterator), batches_drawn(iterator)
             return
-        self.is_counted = True
+        self.is_counted, self._follower = True, None
         if self._first is not None and (iterator := self._first[0]()) is not None:
             drawn = batches_drawn(iterator) - self._first[1]
             self.batches_per_update = max(self.batches_per_update, drawn)

@@ -1,25 +1,28 @@
-"""Moves a `DataLoader`'s work off the training loop's path, if the loop waits for it."""
+"""Moves a `DataLoader`'s work off the training loop's path, where that cannot change a batch."""
 
 import math
 from typing import Any, Literal
 
-from sooner._torch_private import is_intercepted
+from torch.utils.data import DataLoader
+
+from sooner._torch_private import has_own_iterator
 from sooner.data import live
-from sooner.data.feed import Feed
-from sooner.data.safety import obstacle
-from sooner.data.workers import Setting, cores_of_this_rank
+from sooner.data.feed import Feed, Options
+from sooner.data.pace import Times, workers_that_pay
 from sooner.errors import whole_number
-from sooner.profile.sandbox import device_of
 from sooner.runtime.method import AUTO, Method, Stage
 from sooner.settings import Count
 
+_NOTICEABLE_WAIT, _REPORT_EVERY = 0.04, 16
+
 
 class Loader(Method):
-    """Autotunes the workers of `boost`'s `loader`. Its batches and their order stay the same.
+    """Adds workers to a loader that has none, if all its parts are known to keep no state.
 
     Args:
-        use: "auto" times the settings. True and "untimed" give each spare core a worker.
-        workers: A number of workers to use without timing.
+        use: "auto" adds them if the loop waits. True and "untimed" give each spare core one.
+        workers: Gives any loader without workers so many, as `num_workers` would.
+        copy_ahead: Batches come already on the model's device, copied during the step before.
     """
 
     name = "loader"
@@ -27,8 +30,10 @@ class Loader(Method):
     levels = ("safe", "fast")
     serves_any_optimizer = True
 
-    def __init__(self, use: Any = AUTO, workers: Count | None = None) -> None:
-        self.use = use
+    def __init__(
+        self, use: Any = AUTO, workers: Count | None = None, copy_ahead: bool = False
+    ) -> None:
+        self.use, self.copy_ahead = use, copy_ahead
         self.workers = None if workers is None else whole_number("workers", workers, minimum=1)
 
     @classmethod
@@ -37,7 +42,7 @@ class Loader(Method):
 
     @property
     def is_automatic(self) -> bool:
-        return self.use in (AUTO, "untimed")
+        return self.use in (AUTO, "untimed") and not self.workers
 
     @property
     def idle_updates(self) -> float:
@@ -48,104 +53,122 @@ class Loader(Method):
 
     def set_up(self) -> None:
         self.feed: Feed | None = None
-        # Why the loader is left alone.
-        self.obstacle: str | None = None
-        self._loaded: dict[str, Any] = {}
-        self._first_count: tuple[int, int] | None = None
+        # What the user could do about time that is spent outside the model.
+        self.advice: str | None = None
+        self._updates = self._first_batches = 0
+        self._reported: object = None
         # The script's loader shows itself once the loop is going through it.
-        given, found = live.inner_loader(self.context.loader), live.newest_iterator()
-        is_running = found is not None and found[0] is given
-        self.is_for_script = self._is_looking = live.is_noting() and (given is None or is_running)
+        self._given = live.inner_loader(self.context.loader)
+        self._is_looking = live.is_noting() and bool(self.use)
+        self.detail = "waits for the first batches"
         if not self.use:
-            self.applied, self.detail, self._is_looking = False, "turned off", False
-        elif self._is_looking:
-            self.applied, self.detail = False, "the loop takes its batches from no DataLoader"
-        elif given is not None:
-            self._attach(given, None)
-        else:
+            self.applied, self.detail = False, "turned off"
+        elif self._given is not None:
+            self._attach(self._given)
+        elif not self._is_looking:
+            self.advice = "if there is a DataLoader, pass it to boost as loader="
             self.stand_aside("boost was given no loader=")
 
-    def _attach(self, loader: Any, iterator: Any) -> None:
-        if reason := obstacle(loader):
-            self.obstacle = reason
-            return self.stand_aside(reason)
-        if is_intercepted(loader) and iterator is not None:
-            return self.stand_aside("it is tuned along with another model")
-        workers = self.workers or (self.use != AUTO and max(1, cores_of_this_rank() - 1))
-        self.feed = Feed(loader, Setting(workers) if workers else None)
-        self.context.until_removal().callback(self.feed.close)
-        if iterator is not None:
-            self.feed.adopt(iterator, has_workers=loader.num_workers > 0)
-        self.load_state_dict(self._loaded)
-        self.applied, self.detail = None, "waits for the first batches"
-        return None
+    def _attach(self, loader: Any) -> None:
+        if not isinstance(loader, DataLoader) or has_own_iterator(loader):
+            self._is_looking = False
+            self.stand_aside(f"a {type(loader).__name__} has its own way to make batches")
+            return
+        options = Options(self.workers, self.use == AUTO, self.copy_ahead)
+        self.feed = self.context.until_removal().enter_context(Feed.of(loader, options))
+        self.feed.device = next(
+            (p.device for p in self.context.model.parameters()), self.feed.device
+        )
+        self._own_workers = loader.num_workers
 
     def after_update(self) -> None:
-        if self._is_looking and (found := live.newest_iterator()):
-            self._is_looking = False
-            self._attach(*found)
+        if self._is_looking:
+            self._look()
         if (feed := self.feed) is None:
             return
-        if self._first_count is None:
-            self._first_count = feed.batches, self.context.updates
-            feed.device = device_of(self.context.model)
-        if feed.objection:
-            self.obstacle = feed.objection
-            self.stand_aside(feed.objection)
-        elif feed.pinned:
-            self.report_applied(f"{self._described(feed.pinned)}, as the config says")
-        else:
+        if not self._updates:
+            self._first_batches = feed.batches
+        self._updates += 1
+        state = feed.workers, feed.reason, self._updates // _REPORT_EVERY
+        if state != self._reported or self._updates < _REPORT_EVERY:
+            self._reported = state
             self._report(feed)
 
-    def _report(self, feed: Feed) -> None:
-        search = feed.search
-        if (own := search.paces.get(None)) is None:
+    def _look(self) -> None:
+        if (found := live.newest_iterator()) is None:
+            if self.feed is None:
+                self.applied, self.detail = False, "the loop takes its batches from no DataLoader"
             return
-        waited = f"{own.wait * 1e3:.2f} ms"
-        if search.best is not None:
-            now = f"{search.paces[search.best].wait * 1e3:.2f} ms"
-            described = self._described(search.best)
-            self.report_applied(f"{described}; {now} of waiting for a batch, against {waited}")
-        elif not search.has_tried:
-            self.stand_aside(f"no gain to be had yet: the loop waits {waited} for a batch")
-        elif search.most_batches < Setting(1).prefetch:
-            self.stand_aside("shared memory (/dev/shm) is too small for its batches")
-        elif search.is_settled:
-            self.stand_aside(f"no gain from workers, though the loop waits {waited} for a batch")
+        self._is_looking, (loader, iterator) = False, found
+        if self._given is None:
+            self._attach(loader)
+        if self.feed is not None and (self._given is None or self._given is loader):
+            self.feed.adopt(iterator)
 
-    def _described(self, setting: Setting) -> str:
-        workers = f"{setting.workers} persistent worker{'s' * (setting.workers > 1)}"
-        ahead = f", {setting.prefetch} batches ahead" * (setting != Setting(setting.workers))
-        is_pinning = self.feed is not None and self.feed.is_pinning
-        return workers + ahead + ", pinned memory and an overlapped copy" * is_pinning
+    def _report(self, feed: Feed) -> None:
+        own, helped = feed.own.usual, feed.helped.usual
+        self.advice = self._advice(feed, own) if own else None
+        copies = "batches are copied to the device ahead" * (
+            self.copy_ahead and feed.device.type != "cpu"
+        )
+        if feed.workers:
+            detail = f"{feed.workers} worker{'s' * (feed.workers > 1)}"
+            if self.workers:
+                detail += ", as the config says"
+            elif own and helped:
+                detail += f"; {_ms(helped.wait)} of waiting for a batch, against {_ms(own.wait)}"
+            self.report_applied("; ".join(filter(None, [detail, copies])))
+        elif feed.refusal and self.workers:
+            self.stand_aside(feed.refusal)
+        elif copies:
+            self.report_applied(copies)
+        elif feed.reason and not self.is_automatic:
+            self.stand_aside(feed.reason)
+        elif feed.reason or own:
+            wait = own and f"the loop waits {_ms(own.wait)} for a batch"
+            parts = feed.reason or "workers would not pay", wait, self.advice
+            self.applied, self.detail = False, "; ".join(filter(None, parts))
+
+    def _advice(self, feed: Feed, own: Times) -> str | None:
+        if feed.workers or not feed.reason or own.wait < _NOTICEABLE_WAIT * own.total:
+            return None
+        if not self._own_workers:
+            count = workers_that_pay(own, feed.cores)
+            return f"set num_workers={count} if the dataset keeps no state" if count else None
+        count = min(feed.cores, math.ceil(self._own_workers * own.total / max(own.work, 1e-9)))
+        return f"try num_workers={count}" if count > self._own_workers else None
 
     @property
-    def batches_per_update(self) -> float:
-        if self.feed is None or self._first_count is None:
+    def _batches_per_update(self) -> float:
+        if self.feed is None or self._updates < 2:
             return 1.0
-        batches, updates = self._first_count
-        return (self.feed.batches - batches) / max(1, self.context.updates - updates)
+        return (self.feed.batches - self._first_batches) / (self._updates - 1)
+
+    @property
+    def wait(self) -> float | None:
+        """The seconds of an update that go to waiting for batches, once that is measured."""
+        feed = self.feed
+        times = feed and ((feed.workers and feed.helped.usual) or feed.own.usual)
+        return times.wait * self._batches_per_update if times else None
+
+    @property
+    def saving(self) -> tuple[float, float] | None:
+        """The seconds that its workers save an update, with their standard error, if measured."""
+        if (feed := self.feed) is None or not feed.workers:
+            return None
+        if (own := feed.own.usual) is None or (helped := feed.helped.usual) is None:
+            return None
+        # Workers can only slow the loop's work. If that got quicker, another method did it.
+        saved = own.wait - helped.wait - max(0.0, helped.work - own.work)
+        error = math.hypot(feed.own.error, feed.helped.error)
+        return saved * self._batches_per_update, error * self._batches_per_update
 
     @property
     def pin(self) -> dict[str, Any]:
-        """The config section that repeats the choice."""
-        setting = self.feed and self.applied and (self.feed.pinned or self.feed.search.best)
-        return {"workers": setting.workers} if setting else {"use": False}
+        """The config section that gives the same batches. They do not depend on timing."""
+        asked = {"workers": self.workers, "copy_ahead": self.copy_ahead}
+        return {"use": self.use} | {key: value for key, value in asked.items() if value}
 
-    def before_save(self) -> None:
-        if self.feed is not None and self.context.updates and not self.feed.pinned:
-            self.feed.fix_random_numbers(self.feed.draws)
 
-    def state_dict(self) -> dict[str, Any]:
-        feed = self.feed
-        has_state = feed is not None and (feed.is_fixed or feed.draws is not None)
-        return {"draws": feed.draws} if feed and has_state else self._loaded
-
-    def check_state(self, state: dict[str, Any]) -> None:
-        if state and not isinstance(state["draws"], int | None):
-            raise KeyError(self.name)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = state
-        if state and self.feed is not None:
-            self.feed.fix_random_numbers(state["draws"])
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms"
