@@ -74,6 +74,7 @@ def _bomb(reference):
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "line 1"),
         ("a.toml", "[muon]\nrate =\xa00.1", r"line 2, at 'rate =\\xa00.1'"),
         ("a.json", "[1]", "must hold sections"),
+        ("a.yaml", "boost_mode: O1\n---\nboost_mode: help", "2 YAML documents.*`boost_mode` is"),
         ("a.ini", "", ".json, .yaml"),
     ],
     ids=lambda value: value[:20],
@@ -82,6 +83,45 @@ def test_bad_files(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ConfigError, match=message):
         resolve("O1", tmp_path / name)
+
+
+def test_a_value_that_is_not_utf_8_is_refused(tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes("snapshots:\n  dir: größe\n---\n".encode("cp1252"))
+    with pytest.raises(ConfigError, match=r"'gr..e' is not UTF-8; save the file as UTF-8"):
+        resolve("O1", path)
+
+
+def test_values_as_people_type_them():
+    def config(mode, on, groups, share, cuts, level, skipped):
+        return {
+            "boost": {"mode": mode, "grad_freeze": on},
+            "grad_freeze": {"param_groups": groups, "freeze_p": share},
+            "common": {"gradient_split_groups": cuts},
+            "recipe": {"level": level, "skip": [skipped]},
+            "snapshots": {"dir": " 4 "},
+        }
+
+    clean = resolve("safe", config("manual", True, 4, 0.5, [1, 2], "O1", "muon"))
+    assert clean.config.snapshots.dir == " 4 "
+    assert resolve("safe", config("MANUAL", "TRUE", "4", ".5", ["1", 2], "o1", "Muon")) == clean
+    assert (
+        resolve("safe", config(" manual ", "true ", " 4.0", "5e-1", [1, "2"], " O1", "muon "))
+        == clean
+    )
+
+
+def test_one_error_names_every_wrong_key():
+    strays = {f"stray{index}": 1 for index in range(20)}
+    config = {
+        "boost": {"mode": "x", "less_bm": True},
+        "muon": {"rate": -1},
+        "schedule": 3,
+        **strays,
+    }
+    with pytest.raises(ConfigError) as caught:
+        resolve("O1", config)
+    for key in ("boost.mode", "boost.less_bm", "muon.rate", "'schedule'", *strays):
+        assert key in str(caught.value)
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -109,7 +149,11 @@ def test_a_missing_file_is_named(tmp_path):
         ),
         ({"config": {"grad_freeze": {1: 2}}}, ValueError, "grad_freeze.1"),
         ({"config": {"grad_freeze": True}}, TypeError, "must hold keys"),
-        ({"config": {"boost": {"mode": "Manual"}}}, ValueError, "Did you mean 'manual'"),
+        ({"config": {"boost_mode": "O1"}}, ValueError, "`boost_mode` is sooner's level"),
+        ({"config": {"grad_freeze": {"param_groups": "2.5"}}}, TypeError, "integer, got '2.5'"),
+        ({"config": {"grad_freeze": {"freeze_p": "0,5"}}}, TypeError, "number, got '0,5'"),
+        ({"config": {"muon": {"rate": "1e300"}}}, TypeError, "muon.rate.*'1e300'"),
+        ({"config": {"boost": {"mode": "Manuel"}}}, ValueError, "Did you mean 'manual'"),
         ({"config": {"boost": {"less_bn": "yes"}}}, TypeError, "boost.less_bn.*'yes'"),
         ({"config": {"grad_freeze": {"param_groups": True}}}, TypeError, "integer, got True"),
         ({"config": {"grad_freeze": {"param_groups": 2.5}}}, TypeError, "integer, got 2.5"),

@@ -1,7 +1,9 @@
 """Types for the settings of methods. A constructor's annotations become its config section."""
 
+import contextlib
 import numbers
 import os
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -51,3 +53,32 @@ class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         strict=True, extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True
     )
+
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _as_meant(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        """Text that is wrong as it stands may be right in another case, or as a number."""
+        try:
+            return check(value)
+        except pydantic.ValidationError:
+            for reading in _readings(value):
+                with contextlib.suppress(pydantic.ValidationError):
+                    return check(reading)
+            raise
+
+
+def _readings(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [value.strip().lower(), value.strip().upper(), _literal(value)]
+    return [list(map(_literal, value))] if isinstance(value, list | tuple) else []
+
+
+def _literal(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # Longer numbers would get past the limits that are checked as a file is read.
+    for kind, limit in ((int, 2**63 - 1), (float, 3.4e38)):
+        with contextlib.suppress(ValueError):
+            number = kind(value)
+            return number if abs(number) <= limit else value
+    return {"true": True, "false": False}.get(value.strip().lower(), value)

@@ -1,6 +1,6 @@
 """Reads a config from a dict or from a JSON, YAML or TOML file."""
 
-import codecs
+import io
 import json
 import os
 import re
@@ -20,6 +20,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 10_000
 # What torch can hold in an int64 and in a float32.
 MAX_INTEGER, MAX_FLOAT = 2**63 - 1, 3.4e38
+BOOST_MODE = "`boost_mode` is sooner's level: pass it as boost(model, optimizer, 'O1'), or --level"
 _COMMENT = "//"
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep; a config needs only two"
 _TOO_MANY = f"it expands to more than {MAX_VALUES:,} keys and values; shorten it"
@@ -66,6 +67,8 @@ class _Cleaner:
         limit = MAX_INTEGER if isinstance(value, int) else MAX_FLOAT
         if isinstance(value, int | float) and abs(value) > limit and _COMMENT not in keys:
             raise ValueError(f"the number at {'.'.join(map(str, keys))!r:.80} {_TOO_LARGE}")
+        if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value and _COMMENT not in keys:
+            raise ValueError(f"the text {value!r:.80} is not UTF-8; save the file as UTF-8")
         if not isinstance(value, Mapping | list | tuple | set):
             return value
         if len(keys) >= MAX_DEPTH:
@@ -88,17 +91,9 @@ def _parse_file(path: Path) -> Any:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise ValueError("it is larger than 1 MB; check that this is the right file")
-    text = re.sub(r"\r\n?", "\n", _decode(raw))
+    # An odd byte in a comment does no harm. One in a value is refused later, with its key.
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), "replace").read()
     return parse(text) if text.strip() else {}
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")  # what Windows editors call ANSI
 
 
 def _duplicate(key: object, line: int) -> ValueError:
@@ -186,7 +181,7 @@ _YamlLoader.add_implicit_resolver(
 
 def _parse_yaml(text: str) -> Any:
     try:
-        values = yaml.load(text, _YamlLoader)
+        documents = [d for d in yaml.load_all(text, _YamlLoader) if d is not None]
     except yaml.MarkedYAMLError as error:
         line = text.count("\n", 0, error.problem_mark.index if error.problem_mark else 0) + 1
         start = error.context_mark
@@ -195,7 +190,12 @@ def _parse_yaml(text: str) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise _syntax_error(text, line, error.reason) from None
-    return {} if values is None else values
+    if len(documents) > 1:
+        raise ValueError(
+            f"it holds {len(documents)} YAML documents, and a config is one. If it is from "
+            f"MindSpore's model zoo, {BOOST_MODE}"
+        )
+    return documents[0] if documents else {}
 
 
 # Texts and comments. One that is left open matches too, so that no part is scanned twice.

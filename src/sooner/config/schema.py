@@ -1,18 +1,20 @@
 """The sections of a config. Those of the methods are made from their declarations."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, get_args, get_type_hints
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 import pydantic
 from pydantic import Field
 
-from sooner.errors import ConfigError, ConfigTypeError, suggest
+from sooner.config.files import BOOST_MODE
+from sooner.errors import ConfigError, ConfigTypeError, printable, suggest
 from sooner.methods import REGISTRY, Method
-from sooner.settings import Count, Index, Indices, Names, Positive, Section
+from sooner.settings import AsList, Count, Index, Indices, Positive, Section
 
 LEVELS = ("safe", "fast", "O0", "O1", "O2")
 SWITCHES = tuple(name for name, kind in REGISTRY.items() if kind.has_switch)
+_MOST_EXPLAINED = 10
 
 
 def _section(title: str, fields: dict[str, Any], **validators: Any) -> Any:
@@ -46,11 +48,14 @@ class CommonSection(Section):
     gradient_split_groups: Index | Indices | None = None
 
 
+_MethodName = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, to_lower=True)]
+
+
 class RecipeSection(Section):
     """Arguments of `boost`, so that one file can hold a whole recipe."""
 
     level: Literal["safe", "fast", "O0", "O1", "O2"] | None = None
-    skip: Names = Field(default_factory=list)
+    skip: Annotated[list[_MethodName], AsList] = Field(default_factory=list)
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
     total_steps: Count | None = None
     clip_norm: Positive | None = None
@@ -73,21 +78,43 @@ Checked = TypeVar("Checked", bound=Section)
 
 
 def validate(schema: type[Checked], values: Mapping[str, Any], prefix: str = "") -> Checked:
-    """`values` as a `schema`, or an error that names the first bad key, its value and a remedy."""
+    """`values` as a `schema`, or an error that names each bad key, its value and a remedy."""
     try:
         return schema.model_validate(dict(values))
     except pydantic.ValidationError as error:
-        raise _explain(schema, error.errors(), prefix) from None
+        wrong = list(_wrong_keys(schema, error.errors(), prefix))
+    errors = [_explain(*entry) for entry in wrong[:_MOST_EXPLAINED]]
+    lines = [str(error) for error in errors]
+    if rest := [
+        f"{at}{found[0]['loc'][0]!s:.40}"
+        for _, found, at in wrong[_MOST_EXPLAINED:]
+        if found[0]["loc"]
+    ]:
+        lines.append(f"These keys are wrong too: {', '.join(rest)}.")
+    is_type = any(isinstance(error, ConfigTypeError) for error in errors)
+    raise (ConfigTypeError if is_type else ConfigError)("\n".join(map(printable, lines)))
 
 
-def _explain(schema: type[Section], problems: list[Any], prefix: str) -> ConfigError:
-    first = problems[0]
-    location = list(first["loc"])
+def _wrong_keys(
+    schema: type[Section], problems: list[Any], prefix: str
+) -> Iterator[tuple[type[Section], list[Any], str]]:
+    """Each key's section, problems and prefix. A key of several types has a problem for each."""
+    by_key: dict[tuple[Any, ...], list[Any]] = {}
+    for problem in problems:
+        by_key.setdefault(problem["loc"][:1], []).append(problem)
+    for key, own in by_key.items():
+        nested = _section_type(schema, key[0]) if key else None
+        if nested is not None and len(own[0]["loc"]) > 1:
+            inside = [{**problem, "loc": problem["loc"][1:]} for problem in own]
+            yield from _wrong_keys(nested, inside, f"{prefix}{key[0]}.")
+        else:
+            yield schema, own, prefix
+
+
+def _explain(schema: type[Section], same_key: list[Any], prefix: str) -> ConfigError:
+    first = same_key[0]
+    location = first["loc"]
     nested = _section_type(schema, location[0]) if location else None
-    if nested is not None and len(location) > 1:
-        section = location[0]
-        inside = [{**p, "loc": p["loc"][1:]} for p in problems if p["loc"][0] == section]
-        return _explain(nested, inside, f"{prefix}{section}.")
     key = location[0] if location else ""
     where = f"{prefix}{key}".rstrip(".")
     if first["type"] in ("extra_forbidden", "invalid_key"):
@@ -98,8 +125,6 @@ def _explain(schema: type[Section], problems: list[Any], prefix: str) -> ConfigE
     if nested is not None:
         keys = ", ".join(nested.model_fields)
         return ConfigTypeError(f"Config section {where!r} must hold keys ({keys}), got {value!r}.")
-    # A key with several allowed types has one problem for each.
-    same_key = [problem for problem in problems if problem["loc"][0] == key]
     wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in same_key)
     message = f"Config key {where!r} must be {' or '.join(wanted)}, got {value!r:.80}."
     options = [o for o in get_args(schema.model_fields[key].annotation) if isinstance(o, str)]
@@ -118,6 +143,8 @@ def _section_type(schema: type[Section], key: Any) -> type[Section] | None:
 
 
 def _remedy_for_key(schema: type[Section], key: Any) -> str:
+    if key == "boost_mode":
+        return f"MindSpore's {BOOST_MODE}."
     homes = [
         repr(name)
         for name, field in Config.model_fields.items()
