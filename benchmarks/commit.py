@@ -13,9 +13,9 @@ from benchmarks.harness import Options, Results
 from benchmarks.ranks import on_ranks, timed
 from sooner import ft
 from sooner.demo.training import make_optimizer
+from sooner.ft.checkpoints.packing import broadcast_state
 from sooner.ft.cluster import Cluster
-from sooner.ft.packing import broadcast_state
-from sooner.ft.replica import Replica
+from sooner.ft.loop.replica import Replica
 
 _ROUNDS, _STEPS_A_ROUND = 50, 2
 # With momentum, 500 MB.

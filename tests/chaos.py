@@ -27,7 +27,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import sooner
 from sooner import ft
 from sooner.demo.resnet import ResNet
-from sooner.ft import checkpoint_format, records, recovery
+from sooner.ft.checkpoints import checkpoint_format
+from sooner.ft.loop import records, recovery
 from sooner.shards import local
 
 SAMPLES, BATCH = 48, 4
@@ -237,7 +238,7 @@ def _keeper(folder, plan, main, rank, size, port):
 
 def quick_processes():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*SLOW_IMPORTS, "sooner.ft.resident"])
+    context.set_forkserver_preload([*SLOW_IMPORTS, "sooner.ft.launching.resident"])
     return context
 
 

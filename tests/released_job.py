@@ -1,5 +1,6 @@
 """A job that uses only released names. Commit 041dc92 ran it for 6 steps on two ranks, which made
-the samples `job-v1-two-ranks` and, with shards, `job-v1-two-shards`.
+the samples `job-v1-two-ranks` and, with shards, `job-v1-two-shards`. Commit 8560e97 made
+`job-v2-two-ranks` in the same way.
 """
 
 import sys

@@ -13,9 +13,9 @@ from torch import nn
 from sooner import _torch_private as private
 from sooner import ft
 from sooner.errors import ConfigError
-from sooner.ft import launcher
 from sooner.ft.cluster import Cluster, is_device_error
-from sooner.ft.replica import Replica, checksum
+from sooner.ft.launching import launcher
+from sooner.ft.loop.replica import Replica, checksum
 
 
 class Elsewhere(torch.Tensor):

@@ -22,10 +22,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from sooner import ft
 from sooner.distributed.collectives import decode, encode
 from sooner.errors import ConfigError, SoonerWarning
-from sooner.ft import checkpoint_format
-from sooner.ft.packing import join, split
-from sooner.ft.replica import checksum
-from sooner.ft.votes import Standing, trusted
+from sooner.ft.checkpoints import checkpoint_format
+from sooner.ft.checkpoints.packing import join, split
+from sooner.ft.loop.replica import checksum
+from sooner.ft.loop.votes import Standing, trusted
 
 SAMPLE = Path(__file__).parent / "samples" / "job-v1"
 

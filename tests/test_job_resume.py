@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler,
 
 from sooner import ft
 from sooner.errors import ConfigError, SoonerWarning
-from sooner.ft import data_plan
+from sooner.ft.data import data_plan
 from sooner.ft.journal import Journal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:.*worker processes in total")

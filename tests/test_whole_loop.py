@@ -1,8 +1,10 @@
 """What happens around a step: ways out, the user's own collectives, and changes of size."""
 
+import atexit
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import whole_loop
 from chaos import fault
 from support import assert_same
 
+from sooner import ft
 from sooner._versions import torch_is_at_least
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a keeper needs fork")
@@ -54,6 +57,28 @@ def test_a_validation_that_was_cut_short_is_run_again(tmp_path):
     assert (stopped.statuses, stopped.checkpoints()[-1]) == ([143, 143], "step-000000006")
     resumed = whole_loop.run(tmp_path / "a", 2, faults=faults, **plan)
     assert_same(resumed.results(), whole_loop.run(tmp_path / "b", 2, **plan).results())
+
+
+def _signalled_as_it_ends(folder, port, when):
+    def signal_self():
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    chaos.become_worker(folder, 0, 1, port)
+    atexit.register(signal_self)
+    try:
+        ft.launch(lambda: sys.exit(7))
+    finally:
+        signal_self() if when == "at once" else atexit._run_exitfuncs()
+
+
+@pytest.mark.parametrize("when", ["at once", "as Python shuts down"])
+def test_the_launchers_sigterm_does_not_replace_a_keepers_status(tmp_path, when):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    arguments = tmp_path, store.port, when
+    keeper = chaos.quick_processes().Process(target=_signalled_as_it_ends, args=arguments)
+    keeper.start()
+    keeper.join()
+    assert keeper.exitcode == 7
 
 
 def test_a_job_resumes_on_other_sizes_however_it_was_left(tmp_path):
@@ -104,6 +129,15 @@ def test_a_folder_in_format_1_resumes(tmp_path, sample, size):
     assert_close(outcome, chaos.run(tmp_path / "b", 2, shards=False, **plan))
     assert steps_of(outcome, "resume") == [6]
     assert ("format 1, which does not record the loader" in outcome.stderr()) == (size != 2)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_released_folder_in_format_2_resumes(tmp_path, size):
+    shutil.copytree(SAMPLES / "job-v2-two-ranks", tmp_path / "a" / "checkpoints")
+    plan = {"main": released_job.train, "steps": 10, "shards": False}
+    outcome = chaos.run(tmp_path / "a", size, **plan)
+    assert_close(outcome, chaos.run(tmp_path / "b", 2, **plan))
+    assert steps_of(outcome, "resume") == [6]
 
 
 def test_what_cannot_change_its_size_says_why(tmp_path):

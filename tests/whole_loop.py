@@ -24,7 +24,9 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau, StepL
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from sooner import ft
-from sooner.ft import cluster, records, recovery, rendezvous
+from sooner.ft import cluster
+from sooner.ft.launching import rendezvous
+from sooner.ft.loop import records, recovery
 
 SAMPLES, GLOBAL_BATCH = 96, 24
 STEPS_AN_EPOCH = SAMPLES // GLOBAL_BATCH

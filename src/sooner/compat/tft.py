@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 
 from sooner.distributed.collectives import gathered
 from sooner.errors import ConfigError, summarize, warn, whole_number, writable_folder
-from sooner.ft.checkpoints import Checkpoints, Layout, refuse_to_start_over
+from sooner.ft.checkpoints.folder import Checkpoints, Layout, refuse_to_start_over
+from sooner.ft.checkpoints.packing import broadcast_state
 from sooner.ft.cluster import Cluster, Unrecoverable
 from sooner.ft.journal import Journal
-from sooner.ft.packing import broadcast_state
-from sooner.ft.replica import Replica
-from sooner.ft.votes import Standing, trusted
+from sooner.ft.loop.replica import Replica
+from sooner.ft.loop.votes import Standing, trusted
 from sooner.optim.optimizers import OptimizerWrapper, require_optimizer
 
 _VARIABLE = "MS_ENABLE_TFT"

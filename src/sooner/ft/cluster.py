@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from sooner.distributed.collectives import Collectives, is_distributed
+from sooner.ft.health import Health
 from sooner.ft.signals import StopRequest
-from sooner.ft.vitals import Vitals
 
 CPU = torch.device("cpu")
 
@@ -42,7 +42,7 @@ class Cluster:
         )
         # A lasting name for each rank's worker.
         self.members = [str(rank) for rank in range(self.size)]
-        self.vitals, self.stop = Vitals(), StopRequest()
+        self.health, self.stop = Health(), StopRequest()
         self.can_regroup = self.size == 1
         # Whether the job goes on with the workers that are there.
         self.can_resize = False

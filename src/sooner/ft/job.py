@@ -11,19 +11,19 @@ from torch.utils.data import DataLoader
 
 from sooner.errors import ConfigError, ConfigTypeError, suggest, whole_number, writable_folder
 from sooner.ft import cluster as clusters
-from sooner.ft.batches import Batches
 from sooner.ft.cluster import Cluster
-from sooner.ft.commit import Committer
-from sooner.ft.connection import Connection
+from sooner.ft.data.batches import Batches
 from sooner.ft.journal import Journal
-from sooner.ft.loop import Loop
-from sooner.ft.own_state import OwnState
-from sooner.ft.progress import Progress
-from sooner.ft.replica import Replica
-from sooner.ft.saver import Saver
-from sooner.ft.step import Step
-from sooner.ft.supervisor import Supervisor
-from sooner.ft.update import Updater
+from sooner.ft.loop.commit import Committer
+from sooner.ft.loop.connection import Connection
+from sooner.ft.loop.own_state import OwnState
+from sooner.ft.loop.progress import Progress
+from sooner.ft.loop.replica import Replica
+from sooner.ft.loop.saver import Saver
+from sooner.ft.loop.step import Step
+from sooner.ft.loop.steps import Loop
+from sooner.ft.loop.supervisor import Supervisor
+from sooner.ft.loop.update import Updater
 from sooner.optim.optimizers import require_optimizer
 from sooner.profile.randomness import is_generator
 

@@ -1,0 +1,1 @@
+"""Gives each step its batches, so that any step can be made again."""

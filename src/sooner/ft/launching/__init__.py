@@ -1,0 +1,1 @@
+"""Starts trainers, replaces those that fail, and forms their process group."""

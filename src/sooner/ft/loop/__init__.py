@@ -1,0 +1,1 @@
+"""Commits steps, and recovers between them."""

@@ -1,0 +1,110 @@
+"""Where a rank stands between two steps."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sooner.distributed.collectives import decode, encode
+from sooner.ft.checkpoints.packing import join, split
+from sooner.ft.cluster import Cluster
+from sooner.ft.data.loader_workers import mix
+from sooner.ft.journal import Journal
+from sooner.ft.loop.bookmarks import Bookmarks
+from sooner.ft.loop.own_state import OwnState
+from sooner.ft.loop.replica import Replica
+
+# Room for a rank's own state to grow: its counters, and the digits of its generators.
+_SLACK_BYTES = 2048
+
+
+class Progress:
+    """A rank's state between two steps, and all that it needs to go back there."""
+
+    def __init__(self, replica: Replica, own: OwnState, journal: Journal, cluster: Cluster) -> None:
+        self.replica, self.own, self.journal, self._cluster = replica, own, journal, cluster
+        self.bookmarks = Bookmarks(replica.setup)
+        # The steps that are committed, or None if this rank's state is of no use.
+        self.step: int | None = None
+        # Whether the model is still as the user built it.
+        self.is_new = True
+        # Every worker's own state at that step, encoded, and whose each one is.
+        self.table: list[Tensor] = []
+        self.members = cluster.members
+        self.own_start = own.capture()
+        self.checksum_after_update: int | None = None
+        # Whether the loop itself changes weights between updates, as clipping them does.
+        self.edits_weights = False
+        self._previous: tuple[Any, list[Tensor]] | None = None
+
+    @property
+    def rank(self) -> int:
+        return self._cluster.rank
+
+    @property
+    def record_bytes(self) -> int:
+        """The same on every rank, since the table is."""
+        return max(map(len, self.table)) + _SLACK_BYTES
+
+    def is_sound(self) -> bool:
+        if self.checksum_after_update is None or self.edits_weights:
+            return True
+        return self.checksum_after_update == self.replica.checksum()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            **self.replica.state(),
+            **self.bookmarks.state(),
+            "step": self.step,
+            "ranks": self.table,
+            "members": self.members,
+            "data": self.own.batches.plan,
+            "tally": self.journal.tally,
+        }
+
+    def fitted(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint's state, in today's format and for this script's loader. Changes nothing."""
+        batches = self.own.batches
+        if "data" not in state:
+            rows = list(map(decode, state["ranks"]))
+            plan = batches.plan_of_format_1(state["step"], [row["data"] for row in rows])
+            rows = [{**row, "data": [(*row["data"][1:], None)] * 2} for row in rows]
+            state = {**state, "ranks": list(map(encode, rows)), "data": plan}
+            state |= {"members": [], "loop": 0, "rerun": None, "unfailing": None}
+        return {**state, "data": batches.fit(state["data"])}
+
+    def load(self, state: dict[str, Any]) -> None:
+        if self.is_new:
+            self.own.batches.fit(state["data"])
+        self.step, self.is_new = None, False
+        self.replica.load(state)
+        self.bookmarks.load(state)
+        self.own.batches.follow(state["data"], self.rank, self._cluster.size)
+        self.table, self.members, self.journal.tally = (
+            state[key] for key in ("ranks", "members", "tally")
+        )
+        self.own_start, self.step = self._own_row(state["step"]), state["step"]
+        self.checksum_after_update, self._previous = self.replica.checksum(), None
+
+    def _own_row(self, step: int) -> dict[str, Any]:
+        """A worker that is new takes the place of one that has gone, or else draws its own."""
+        present, name = self._cluster.members, self._cluster.members[self.rank]
+        if name in self.members:
+            return dict(decode(self.table[self.members.index(name)]))
+        owners = self.members or [""] * len(self.table)
+        free = [row for row, owner in zip(self.table, owners, strict=True) if owner not in present]
+        place = [member for member in present if member not in self.members].index(name)
+        if place < len(free):
+            return dict(decode(free[place]))
+        self.own.generators.seed_global_ones(mix(self.own.batches.plan["seeds"], step, self.rank))
+        return {**decode(self.table[0]), "random": self.own.generators.states()}
+
+    def keep_copy(self) -> None:
+        """For an update with collectives inside, which a failure elsewhere can cut in half."""
+        self._previous = None
+        with self.bookmarks.between_steps():
+            skeleton, tensors = split(self.state())
+            self._previous = skeleton, [tensor.clone() for tensor in tensors.values()]
+
+    def go_back(self) -> None:
+        if self._previous is not None:
+            self.load(join(*self._previous))
