@@ -16,9 +16,10 @@ from torch import nn
 
 import sooner
 from sooner.cli import main
-from sooner.comparing import scores, scripts
+from sooner.comparing import scripts
 from sooner.errors import ConfigError
-from sooner.script.models import Networks, model_around
+from sooner.records import scores
+from sooner.script.models import Networks, model_around, note_new_modules
 from sooner.script.settings import NO_TRAINING
 
 SOONER = [sys.executable, "-m", "sooner"]
@@ -80,13 +81,15 @@ def test_the_script_sees_what_it_sees_under_python(target, folder):
     ("words", "message"),
     [
         (["absent.py"], "The script 'absent.py' does not exist"),
-        (["python", "train.py"], "leave it out"),
+        (["--goal", "max", "-m", "json"], "--goal needs a score"),
+        (["--score", "(", "-m", "json"], "no regular expression"),
         (["-m", "absent.train"], "no module 'absent.train'"),
-        (["--config", "absent.json", "."], "'absent.json' does not exist"),
+        (["--config", "absent.json", "-m", "json"], "'absent.json' does not exist"),
         ([], "Name the script"),
     ],
 )
-def test_bad_input_gets_one_sentence(words, message, capsys):
+def test_bad_input_gets_one_sentence(words, message, capsys, monkeypatch):
+    monkeypatch.delattr(os, "execve")  # or a mistake here would replace pytest
     assert main(["run", *words]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
@@ -270,6 +273,7 @@ def test_trainers_get_their_callback_and_tell_the_length():
 
 
 def test_the_model_is_the_called_module_or_the_smallest_with_all_weights():
+    note_new_modules()
     head, body = nn.Linear(2, 2), nn.Linear(2, 2)
     both = {*head.parameters(), *body.parameters()}
     found = model_around(head, both)
@@ -339,7 +343,7 @@ def test_a_real_scripts_updates_score_and_seed_are_read():
     [
         (["train.py", "20"], "loss=(.*)", "The command has no {steps}"),
         (["absent.py", "{steps}"], "loss=(.*)", "'absent.py' does not exist"),
-        (["-c", "print({steps})"], "(.)", "{steps} at 2, the script trained no model"),
+        (["-c", "print({steps})"], "(.)", "{steps} at 2, the script trained no torch"),
         (["-S", "train.py", "{steps}", "$(touch x) {other}"], "acc=(.*)", "matches nothing"),
         (["-S", "train.py", "{steps}", "$(touch x) {other}"], "(loss)", "'loss', which is no num"),
         (["train.py", "{steps}"], "loss=(", "no regular expression"),

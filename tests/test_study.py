@@ -27,6 +27,13 @@ class Simulation:
         )
         self.runs = []
 
+    @property
+    def seconds_left(self):
+        return self.left
+
+    def remembers(self, recipe, steps):
+        return False
+
     def run(self, name, recipe, steps, seed, reserve):
         def draw(*key):
             return random.Random(zlib.crc32(repr((self.world, *key)).encode())).gauss(0, 1)
@@ -57,6 +64,12 @@ def compared(recipes, world=0, **options):
     return comparison
 
 
+@pytest.fixture
+def _search_alone(monkeypatch):
+    """As when the shortcut finds the case unclear."""
+    monkeypatch.setattr(Study, "_take_shortcut", lambda study: None)
+
+
 @pytest.mark.parametrize("noise", [0.0, 0.3, 2.0])
 @pytest.mark.parametrize("ceiling", [math.inf, 60])
 def test_recipes_that_equal_plain_win_at_most_once_in_twenty(noise, ceiling):
@@ -68,6 +81,7 @@ def test_recipes_that_equal_plain_win_at_most_once_in_twenty(noise, ceiling):
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("planted", [{"worth": 2}, {"cost": 0.5}, {"worth": 3, "cost": 1.5}])
+@pytest.mark.usefixtures("_search_alone")
 def test_a_planted_gain_of_two_is_found_and_lies_in_the_interval(planted, sign):
     recipes = {"same": {}, "planted": planted, "slow": {"cost": 2}}
     results = [compared(recipes, world, sign=sign) for world in range(100)]
@@ -76,6 +90,34 @@ def test_a_planted_gain_of_two_is_found_and_lies_in_the_interval(planted, sign):
     assert sum(result.interval[0] < 2 < result.interval[1] for result in found) >= 85
     lengths = [result.config["recipe"]["total_steps"] * planted.get("worth", 1) for result in found]
     assert sum(abs(length / STEPS - 1) < 0.1 for length in lengths) >= 90
+
+
+@pytest.mark.parametrize("steps", [3, 1000])
+@pytest.mark.parametrize(
+    "planted", [{"worth": 1.5, "cost": 0.9}, {"cost": 0.66}, {"worth": 3, "cost": 1.5}]
+)
+def test_a_clear_gain_is_named_in_the_time_of_six_plain_runs(monkeypatch, steps, planted):
+    monkeypatch.setitem(globals(), "STEPS", steps)
+    worth, cost = planted.get("worth", 1), planted["cost"]
+    recipes = {"safe": {"cost": min(1, cost)}, "fast": {**planted, "changing": ["m"] * (worth > 1)}}
+    results = [compared(recipes, world, noise=0.2) for world in range(40)]
+    quick = [r for r in results if r.best and sum(run.seconds for run in r.runs) <= 6 * steps]
+    assert len(quick) >= 34
+    assert sum(r.interval[0] < worth / cost < r.interval[1] for r in quick) >= 0.9 * len(quick)
+    lengths = [result.config["recipe"]["total_steps"] * worth for result in quick]
+    assert sum(abs(length / steps - 1) < 0.1 for length in lengths) >= 0.8 * len(quick)
+
+
+def test_a_recipe_that_fails_in_the_shortcut_gives_way():
+    result = compared({"brittle": {"worth": 4, "fails_from": 2}, "sound": {"worth": 1.8}})
+    assert (result.best, result.arms[1].outcome) == ("sound", "failed: it broke")
+
+
+def test_a_budget_is_kept_by_the_shortcut():
+    for budget in (0.5, 1.5, 5):
+        result = compared({"fast": {"worth": 2}}, budget=budget * STEPS)
+        assert sum(run.seconds for run in result.runs) <= budget * STEPS
+        assert (result.best is None) == (budget <= 1.5)
 
 
 def test_a_shorter_plain_run_that_does_as_well_denies_the_win():
@@ -94,6 +136,7 @@ def test_a_shorter_plain_run_is_not_advised_where_it_scores_clearly_less():
         assert result.arms[0].score - result.arms[-1].score <= max(full) - min(full)
 
 
+@pytest.mark.usefixtures("_search_alone")
 def test_a_short_search_is_confirmed_near_a_length_that_it_tried():
     result = compared({"a": {"worth": 8}}, budget=9 * STEPS)
     own = [run for run in result.runs if run.recipe == "a"]
@@ -103,6 +146,7 @@ def test_a_short_search_is_confirmed_near_a_length_that_it_tried():
     assert min(tried) / 1.16 < confirmed[0] < min(tried)
 
 
+@pytest.mark.usefixtures("_search_alone")
 def test_the_winner_is_confirmed_on_new_seeds_and_losers_are_dropped_early():
     result = compared({"good": {"worth": 2}, "bad": {"worth": 0.3}})
     assert result.verdict.startswith("good reaches the same score ")
@@ -112,12 +156,14 @@ def test_the_winner_is_confirmed_on_new_seeds_and_losers_are_dropped_early():
     assert [arm.name for arm in result.arms] == ["plain", "good", "bad", "equal time"]
 
 
+@pytest.mark.usefixtures("_search_alone")
 def test_a_leader_that_fails_on_a_new_seed_gives_way():
     result = compared({"brittle": {"worth": 4, "fails_from": 4}, "sound": {"worth": 3.5}})
     assert result.best == "sound"
     assert result.arms[1].outcome == "failed: it broke"
 
 
+@pytest.mark.usefixtures("_search_alone")
 def test_a_budget_is_kept_and_spare_time_leaves_methods_out():
     recipes = {"fast": {"worth": 2, "changing": ["useful", "useless"]}}
     rich = compared(recipes, budget=40 * STEPS)

@@ -32,5 +32,14 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'sooner' has no attribute {name!r}")
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext sooner` does in a notebook what `sooner run` does for a script."""
+    importlib.import_module("sooner.cli.notebook").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("sooner.cli.notebook").unload()
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_SUBMODULES})

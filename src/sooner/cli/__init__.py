@@ -5,14 +5,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from sooner.cli import comparing, demo, run, schema
+from sooner.cli import comparing, demo, history, run, schema
 from sooner.errors import ConfigError, TaskError, printable
 
 _FAILED_TASK, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 _EXAMPLES = """examples:
   sooner run train.py --epochs 3
+  sooner run --level fast --score 'acc=(\\S+)' --goal max accelerate launch train.py
+  sooner history train.py
   sooner demo
-  sooner explain train.py:task
+  sooner explain train.py --epochs 3
   sooner compare train.py:task --steps 1000 --goal max --budget 20m
   sooner compare --steps 20 --goal max --score 'acc=(\\S+)' -- python train.py --epochs {steps}
 
@@ -38,7 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (run, demo, comparing, schema):
+    for module in (run, history, demo, comparing, schema):
         module.add_commands(commands)
     return parser
 

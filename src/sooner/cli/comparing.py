@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sooner.cli import values
+from sooner.cli import programs, values
 from sooner.errors import ConfigError, printable
 
 _TASK = """FILE:FUNCTION. The function is task(boost, steps, seed). It calls boost(model,
@@ -64,16 +64,29 @@ def add_commands(commands: Any) -> None:
     )
 
     summary = "show where a step's time goes, and what each level would apply"
-    explain = commands.add_parser("explain", help=summary, description=summary)
-    explain.set_defaults(run=_explain)
-    explain.add_argument(
-        "--steps", type=values.count, default=1000, help="of your usual run (default: 1000)"
+    explain = commands.add_parser(
+        "explain",
+        help=summary,
+        description=f"{summary}. These options come before a script, and its own after it",
+        usage="sooner explain [options] (FILE:FUNCTION | SCRIPT | -m MODULE | COMMAND) [arguments]",
+        allow_abbrev=False,
     )
-    explain.add_argument("task", help=_TASK)
-    for command in (compare, explain):
-        command.add_argument(
-            "--timeout", type=values.seconds, help="after which a run counts as hung"
-        )
+    explain.set_defaults(run=_explain)
+    _add_explain_options(explain)
+    explain.add_argument("-m", dest="is_module", action="store_true", help="a module, not a file")
+    explain.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _add_timeout(compare)
+
+
+def _add_timeout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--timeout", type=values.seconds, help="after which a run counts as hung")
+
+
+def _add_explain_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--steps", type=values.count, help="the updates of your usual run (a function's: 1000)"
+    )
+    _add_timeout(parser)
 
 
 def _compare(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
@@ -111,17 +124,26 @@ def _compare(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
 
 
 def _boosted_command(words: list[str], config: str) -> str:
-    ours = ["sooner", "run", "--config", config]
     words = [word.replace("{seed}", "0") for word in words]
     if Path(words[0]).name.startswith("python") and (words[1] == "-m" or words[1][:1] != "-"):
-        return shlex.join([*ours, *words[1:]])
-    return f"start the script with {shlex.join(ours)}, at the length above"
+        words = words[1:]
+    return shlex.join(["sooner", "run", "--config", config, *words])
 
 
 def _explain(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    from sooner.comparing.explain import explain
-    from sooner.comparing.tasks import TaskSource
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if words and ":" in words[0] and not Path(words[0]).exists():
+        from sooner.comparing.explain import explain
+        from sooner.comparing.tasks import TaskSource
 
-    text = explain(TaskSource.from_text(arguments.task), arguments.steps, arguments.timeout)
+        # A function has no arguments of its own, so ours may also follow it.
+        _add_explain_options(later := argparse.ArgumentParser("sooner explain FILE:FUNCTION"))
+        later.parse_args(words[1:], arguments)
+        text = explain(TaskSource.from_text(words[0]), arguments.steps or 1000, arguments.timeout)
+    else:
+        command = programs.command_for(words, is_module=arguments.is_module)
+        from sooner.comparing.explain_script import explain_script
+
+        text = explain_script(command, arguments.steps, arguments.timeout)
     print("\n".join(map(printable, text.splitlines())))
     return 0

@@ -28,6 +28,17 @@ def plot_path(text: str) -> Path:
     path = Path(text).expanduser()
     if path.suffix.lower() not in _PLOT_SUFFIXES or path.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} must be a file: {', '.join(_PLOT_SUFFIXES)}")
+    return _in_writable_folder(path)
+
+
+def json_path(text: str) -> Path:
+    path = Path(os.path.realpath(Path(text).expanduser()))
+    if path.exists() and not (path.is_file() and path.suffix.lower() == ".json"):
+        raise argparse.ArgumentTypeError(f"{text!r} would be overwritten; name a .json file")
+    return _in_writable_folder(path)
+
+
+def _in_writable_folder(path: Path) -> Path:
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise argparse.ArgumentTypeError(f"{str(path.parent)!r} is not a folder one can write to")
     return path

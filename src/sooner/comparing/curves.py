@@ -12,7 +12,7 @@ from scipy import stats
 _BANDWIDTH = 0.5
 _LONGEST_LEAP = math.log(2)
 # A run that overshoots is credited with no more than this: the curve beyond is unknown.
-_MOST_CREDIT = math.log(1.5)
+MOST_CREDIT = math.log(1.5)
 _CONFIDENCE = 0.95
 
 
@@ -74,14 +74,14 @@ class Gain:
     steps: int
 
 
-def _margin(values: Sequence[float]) -> float:
+def margin_of(values: Sequence[float]) -> float:
     """Half the width of the interval of their mean, by Student's t."""
     factor = float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(values) - 1))
     return factor * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def is_clearly_positive(values: Sequence[float]) -> bool:
-    return statistics.fmean(values) > _margin(values)
+    return statistics.fmean(values) > margin_of(values)
 
 
 def gain_of(curve: Curve, points: Sequence[Point], plain_seconds: Sequence[float]) -> Gain | None:
@@ -92,13 +92,13 @@ def gain_of(curve: Curve, points: Sequence[Point], plain_seconds: Sequence[float
     """
     if curve.slope <= 0:
         return None
-    credits = [min(point.lead / curve.slope, _MOST_CREDIT) for point in points]
+    credits = [min(point.lead / curve.slope, MOST_CREDIT) for point in points]
     gains = [
         math.log(plain / point.seconds) + curve.elasticity * credit
         for plain, point, credit in zip(plain_seconds, points, credits, strict=True)
     ]
     mean, credit = statistics.fmean(gains), statistics.fmean(credits)
     from_slope = 2 * abs(credit) * min(curve.slope_error / curve.slope, 5) if credit else 0.0
-    margin = math.hypot(_margin(gains), from_slope)
+    margin = math.hypot(margin_of(gains), from_slope)
     ratio, low, high = (math.exp(min(max(mean + side * margin, -9), 9)) for side in (0, -1, 1))
     return Gain(ratio, low, high, max(1, round(points[0].steps * math.exp(min(-credit, 2)))))

@@ -17,3 +17,6 @@ class Function:
         self, recipe: Recipe, steps: int, seed: int, timeout: float | None
     ) -> dict[str, Any]:
         return self.processes.call(measure, recipe, steps, seed, timeout=timeout)
+
+    def remembers(self, recipe: Recipe, steps: int) -> bool:
+        return False

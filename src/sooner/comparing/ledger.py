@@ -32,6 +32,9 @@ class Subject(Protocol):
     ) -> dict[str, Any]:
         """The fields of a `Trial`, and perhaps "sources" and "timed_out"."""
 
+    def remembers(self, recipe: Recipe, steps: int) -> bool:
+        """Whether the run of seed 0 would come from the history."""
+
 
 def open_comparison(source: Subject, steps: int, goal: str, folder: Path | None) -> Comparison:
     """With the runs that `folder` holds, unless what they measured has changed since."""
@@ -76,6 +79,13 @@ class Ledger:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
+    def remembers(self, recipe: Recipe, steps: int) -> bool:
+        """A comparison that is resumed takes the way that it took before."""
+        config = as_config(recipe)
+        own = (run for run in self._comparison.runs if (run.seed, run.config) == (0, config))
+        first = next(own, None)
+        return first.steps == steps if first else self._subject.remembers(recipe, steps)
+
     def run(self, name: str, recipe: Recipe, steps: int, seed: int, reserve: float) -> Trial:
         comparison, config = self._comparison, as_config(recipe)
         for run in comparison.runs:
@@ -94,9 +104,10 @@ class Ledger:
             raise OutOfTime
         answer.pop("is_usage", None)
         comparison.sources = answer.pop("sources", {}) | comparison.sources
-        trial = Trial(
-            name, steps, seed, wall_seconds=time.monotonic() - start, config=config, **answer
-        )
+        if answer.pop("is_remembered", False):
+            comparison.notes.append(f"The first run of {name} is one that sooner run has recorded.")
+        answer.setdefault("wall_seconds", time.monotonic() - start)
+        trial = Trial(name, steps, seed, config=config, **answer)
         comparison.runs.append(trial)
         if self._folder is not None:
             comparison.save(self._folder / FILE_NAME)

@@ -9,23 +9,26 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sooner._system import die_with_parent
-from sooner.comparing import scores
 from sooner.comparing.processes import KEPT_OUTPUT, cause_of_end
 from sooner.comparing.recipes import PLAIN_RECIPE, Recipe, as_config, fits_a_config
+from sooner.comparing.remembered import remembered
 from sooner.comparing.tasks import digest_of
 from sooner.errors import ConfigError, TaskError
-from sooner.script.outcomes import Record
+from sooner.records import scores
+from sooner.records.command import SOURCE_SUFFIXES
+from sooner.records.record import Record
+from sooner.script.outcomes import Handover
 from sooner.script.settings import NO_TRAINING, Settings
 
 _STEPS, _SEED = "{steps}", "{seed}"
-# Other files on the command line may be the script's own output.
-_SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
-_SECONDS_TO_END = 3
+_SECONDS_TO_END, _SHORTFALL = 3, 0.02
 
 
 class Script:
@@ -46,10 +49,12 @@ class Script:
         self.identity = hashlib.sha256(
             ascii((self._words, score, os.getcwd())).encode()
         ).hexdigest()
-        paths = (Path(word) for word in self._words if word.endswith(_SOURCE_SUFFIXES))
+        paths = (Path(word) for word in self._words if word.endswith(SOURCE_SUFFIXES))
         self.files = [path.absolute() for path in paths if os.path.isfile(path)]
         # The updates of the first plain run of each length. The keys are text, as in JSON.
         self.update_counts: dict[str, int] = {}
+        # The last run that was made: what it handed over, and how long it took besides training.
+        self._last: tuple[Handover, float] | None = None
 
     def updates_in(self, steps: int) -> int:
         """On the line through the short run and the first full one, as some loops start late."""
@@ -65,7 +70,8 @@ class Script:
             return failure
         is_counted = len(self.update_counts) > 1
         config = as_config(recipe, self.updates_in(steps) if is_counted else None)
-        answer = self._run(config, steps, seed, timeout)
+        record = self._remembered(recipe, steps) if seed == 0 else None
+        answer = self._answer_from(record) if record else self._run(config, steps, seed, timeout)
         updates = answer.pop("updates", None)
         if not is_counted and updates is not None:
             if updates <= (few := next(iter(self.update_counts.values()))):
@@ -76,6 +82,34 @@ class Script:
             self.update_counts[str(steps)] = updates
         answer.pop("is_usage", None)
         return answer
+
+    def remembers(self, recipe: Recipe, steps: int) -> bool:
+        return self._remembered(recipe, steps) is not None
+
+    def _remembered(self, recipe: Recipe, steps: int) -> Record | None:
+        if self._last is None:
+            return None
+        record = remembered(self._filled(steps, 0), recipe, self._pattern.pattern, self._last[0])
+        # A script that was told to stop, as by a scheduler, also ends without an error.
+        known, updates = max(self.update_counts.items(), key=lambda count: count[1])
+        least = (1 - _SHORTFALL) * updates * steps / int(known)
+        return record if record and record.networks[0].updates >= least else None
+
+    def _answer_from(self, record: Record) -> dict[str, Any]:
+        assert self._last is not None
+        return {
+            "score": record.score,
+            "seconds": record.seconds,
+            "wall_seconds": record.seconds + self._last[1],
+            "updates": record.networks[0].updates,
+            "applied": record.applied,
+            "changing": record.changing,
+            "history": [[score.seconds, score.value] for score in record.scores],
+            "is_remembered": True,
+        }
+
+    def _filled(self, steps: int, seed: int) -> list[str]:
+        return [w.replace(_STEPS, str(steps)).replace(_SEED, str(seed)) for w in self._words]
 
     def _check(self, timeout: float | None) -> dict[str, Any] | None:
         """A short run finds a wrong command early, and warms the caches for the timed ones."""
@@ -95,16 +129,16 @@ class Script:
     def _run(
         self, config: dict[str, Any], steps: int, seed: int, timeout: float | None
     ) -> dict[str, Any]:
-        words = [w.replace(_STEPS, str(steps)).replace(_SEED, str(seed)) for w in self._words]
-        shift = None if any(_SEED in word for word in self._words) else seed
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            settings = Settings({"config": config, "seed": seed}, folder, seed_shift=shift)
-            status, output = _execute(words, settings.environment(), timeout)
-            records = [Record.load(path) for path in sorted(Path(folder).glob("*.json"))]
+        shift, start = (
+            None if any(_SEED in word for word in self._words) else seed,
+            time.monotonic(),
+        )
+        options = {"config": config, "seed": seed}
+        settings = Settings(options, seed_shift=shift, score=self._pattern.pattern)
+        status, output, record = run_script(self._filled(steps, seed), settings, timeout)
         failure = {"traceback": output[-KEPT_OUTPUT:], "timed_out": status is None}
         if status != 0:
             return {"error": cause_of_end(status, timeout), **failure}
-        record = max(records, key=lambda found: (found.updates, found.seconds), default=None)
         if record is None or not record.updates:
             reason = record.notes[0] if record and record.notes else NO_TRAINING
             return {"error": reason, "is_usage": True, **failure}
@@ -112,7 +146,7 @@ class Script:
             score = scores.score_in(output, self._pattern)
         except scores.NoScore as error:
             return {"error": str(error), "is_usage": True, **failure}
-        outcomes = record.outcomes
+        outcomes, self._last = record.outcomes, (record, time.monotonic() - start - record.seconds)
         return {
             "score": score,
             "seconds": record.seconds,
@@ -120,8 +154,19 @@ class Script:
             "applied": list(dict.fromkeys(name for o in outcomes for name in o.applied)),
             "changing": list(dict.fromkeys(name for o in outcomes for name in o.changing)),
             "report": "\n\n".join(outcome.report for outcome in outcomes),
+            "history": [[seconds, value] for _, seconds, value in record.scores],
             "sources": {file: digest_of(file) for file in record.files},
         }
+
+
+def run_script(
+    words: list[str], settings: Settings, timeout: float | None
+) -> tuple[int | None, str, Handover | None]:
+    """As `_execute`, with what the process that trained most has handed over."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        status, output = _execute(words, replace(settings, folder=folder).environment(), timeout)
+        found = [Handover.load(path) for path in sorted(Path(folder).glob("*.json"))]
+    return status, output, max(found, key=lambda one: (one.updates, one.seconds), default=None)
 
 
 def _execute(

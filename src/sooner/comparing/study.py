@@ -8,6 +8,7 @@ from typing import Protocol
 
 from sooner.comparing.curves import Curve, Gain, Point, fit, gain_of, is_clearly_positive
 from sooner.comparing.recipes import PLAIN, PLAIN_RECIPE, Recipe, without
+from sooner.comparing.shortcut import LeaderFailed, Shortcut, Win, first_length
 from sooner.comparing.trials import Trial
 from sooner.errors import TaskError
 
@@ -22,6 +23,8 @@ _CLEARLY_SLOWER = 1.3
 _LENGTH_TOLERANCE = 0.05
 # On the time that the search leaves for the leader's test.
 _MARGIN = 1.15
+# After a clear win, the search goes on only if the budget has room for so many plain runs.
+_RUNS_TO_SPARE = 25
 
 
 class OutOfTime(Exception):
@@ -29,6 +32,12 @@ class OutOfTime(Exception):
 
 
 class Runner(Protocol):
+    @property
+    def seconds_left(self) -> float: ...
+
+    def remembers(self, recipe: Recipe, steps: int) -> bool:
+        """Whether the run of seed 0 would come from the history, at no cost."""
+
     def run(self, name: str, recipe: Recipe, steps: int, seed: int, reserve: float) -> Trial:
         """Raises `OutOfTime` unless `reserve` seconds would be left afterwards."""
 
@@ -61,13 +70,22 @@ class Study:
         self.candidates = [Candidate(name, recipe, steps) for name, recipe in recipes.items()]
         self.plain: dict[int, Trial] = {}
         self.leader: Candidate | None = None
+        # The shortcut's winner.
+        self.early: tuple[Candidate, Win] | None = None
         self.unsettled: list[str] = []
+        self._spent, self._is_on_shortcut = 0.0, True
         self._trials_each, self._new_seeds = (
             max(_LEAST_TRIALS, seeds + 2),
             max(_LEAST_NEW_SEEDS, seeds),
         )
 
     def conduct(self, *, leaves_methods_out: bool) -> None:
+        self._within_budget(self._take_shortcut)
+        self._is_on_shortcut = False
+        if self.early is not None:
+            has_time = self._runner.seconds_left >= _RUNS_TO_SPARE * self.plain_seconds
+            if not (leaves_methods_out and has_time and self.early[0].trials[0].changing[1:]):
+                return
         self._within_budget(self.search)
         if leaves_methods_out and not self.unsettled:
             self._leave_methods_out()
@@ -83,6 +101,41 @@ class Study:
             if leader.state != "failed":
                 return
         self.leader = None
+
+    def _take_shortcut(self) -> None:
+        def counted(trial: Trial) -> Trial:
+            self._spent += trial.seconds
+            return trial
+
+        def run_plain(steps: int, seed: int) -> Trial:
+            return counted(self._run_plain(steps, seed))
+
+        self.plain[0] = run_plain(self.steps, 0)
+        for candidate in self.candidates:
+            if not (is_free := self._runner.remembers(candidate.recipe, self.steps)):
+                candidate.first_steps = first_length(self.steps)
+            self._try(candidate, 0, reserve=0.0)
+            self._spent += 0 if is_free else candidate.trials[0].seconds
+        if not (working := [c for c in self.candidates if c.state != "failed"]):
+            return
+        shortcut = Shortcut(run_plain, self.plain[0], self.sign, lambda: self._spent)
+        leader = max(working, key=lambda candidate: shortcut.expected_gain(candidate.trials[0]))
+        # Where "fast" changes nothing it is "safe", and which of the two leads is chance.
+        applied = leader.trials[0].applied
+        if applied and not leader.trials[0].changing:
+            alike = (c for c in working if c.trials[0].applied == applied)
+            leader = next((c for c in alike if c.recipe == {"level": "safe"}), leader)
+
+        def run_leader(steps: int, seed: int) -> Trial:
+            return counted(self._runner.run(leader.name, leader.recipe, steps, seed, 0.0))
+
+        try:
+            first = leader.trials[0]
+            if shortcut.expected_gain(first) and (win := shortcut.test(run_leader, first)):
+                self.early = leader, win
+        except LeaderFailed as failure:
+            leader.trials.append(failure.trial)
+            leader.state = "failed"
 
     def _within_budget(self, phase: Callable[[], None]) -> None:
         try:
@@ -131,7 +184,7 @@ class Study:
                     self.plain[seed] = self._run_plain(
                         self.steps, seed, self.confirmation_seconds()
                     )
-                self._try(candidate, seed)
+                self._try(candidate, seed, _MARGIN * self.confirmation_seconds())
 
     def _next_length(self, candidate: Candidate) -> int:
         if candidate.curve is None:
@@ -161,8 +214,8 @@ class Study:
     def _point(self, trial: Trial, plain: Trial) -> Point:
         return Point(trial.steps, self.sign * (trial.score - plain.score), trial.seconds)
 
-    def _try(self, candidate: Candidate, seed: int) -> None:
-        steps, reserve = self._next_length(candidate), _MARGIN * self.confirmation_seconds()
+    def _try(self, candidate: Candidate, seed: int, reserve: float) -> None:
+        steps = self._next_length(candidate)
         trial = self._runner.run(candidate.name, candidate.recipe, steps, seed, reserve)
         candidate.trials.append(trial)
         if trial.error is not None:
@@ -212,6 +265,8 @@ class Study:
     def seconds_left(self) -> float | None:
         if not self.plain:
             return None
+        if self._is_on_shortcut:  # if the case is clear
+            return max(1.0, 5 - self._spent / self.plain_seconds) * self.plain_seconds
         runs = [self.plain_seconds] * (self._seeds - len(self.plain))
         for candidate in self.candidates:
             if candidate.state == "searching":

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from sooner.comparing.comparison import Arm, Comparison
 from sooner.errors import printable
+from sooner.records.words import duration
 
 HEADINGS = ("Recipe", "Steps", "Time", "Score", "Sooner", "Outcome")
 
@@ -16,12 +17,6 @@ HEADINGS = ("Recipe", "Steps", "Time", "Score", "Sooner", "Outcome")
 def plain_console(*, stderr: bool = False) -> Console:
     """Names and errors are the user's text, not markup."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def cells(arm: Arm) -> list[str]:

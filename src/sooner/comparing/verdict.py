@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from sooner.comparing.comparison import Arm, Comparison
+from sooner.comparing.curves import Gain
 from sooner.comparing.recipes import EQUAL_TIME, PLAIN, as_config, fits_a_config
+from sooner.comparing.shortcut import Win
 from sooner.comparing.study import Candidate, Study
 from sooner.comparing.trials import Trial
 
@@ -13,28 +15,55 @@ _NO_WINNER = "No recipe wins by more than the noise"
 
 def conclude(study: Study, comparison: Comparison, updates_in: Callable[[int], int] = int) -> None:
     """`updates_in` turns a length in a script's own unit into updates."""
-    leader, winner = study.leader, study.winner
-    comparison.verdict, comparison.notes = _verdict(study), comparison.notes + study.unsettled
-    plain = [run for _, run, _ in leader.confirmations] if leader else []
-    if plain := plain or list(study.plain.values()):
+    leader, found = study.leader, _winner(study)
+    shown = found or (None if leader is None else (leader, _confirmations(leader)))
+    comparison.verdict = _verdict(study) if found is None else _praise(*found, study.steps)
+    comparison.notes += [] if found and study.winner is None else study.unsettled
+    if plain := (shown[1].plain if shown else []) or list(study.plain.values()):
         comparison.arms = [_measured(PLAIN, "the reference", plain, 1.0)]
-    comparison.arms += [_arm(study, candidate) for candidate in study.candidates]
-    if leader is not None and leader.confirmations:
-        shortened = [run for _, _, run in leader.confirmations]
-        comparison.arms.append(
-            _measured(EQUAL_TIME, f"plain, in the time of {leader.name}", shortened)
-        )
-    if winner is not None and (gain := winner.gain) is not None:
-        comparison.best, comparison.gain = winner.name, gain.ratio
-        comparison.interval = (gain.low, gain.high)
+    for candidate in study.candidates:
+        if found is not None and candidate is found[0]:
+            arm = _measured(candidate.name, "confirmed", found[1].own, found[1].gain.ratio)
+        else:
+            arm = _arm(study, candidate)
+        comparison.arms.append(arm)
+    if shown and shown[1].equal_time:
+        outcome = f"plain, in the time of {shown[0].name}"
+        comparison.arms.append(_measured(EQUAL_TIME, outcome, shown[1].equal_time))
+    if found is not None:
+        winner, win = found
+        comparison.best, comparison.gain = winner.name, win.gain.ratio
+        comparison.interval = (win.gain.low, win.gain.high)
         if fits_a_config(winner.recipe):
-            comparison.config = as_config(
-                winner.recipe, updates_in(winner.confirmations[0][0].steps)
-            )
+            comparison.config = as_config(winner.recipe, updates_in(win.own[0].steps))
         else:
             comparison.notes.append(
                 "The winner has a method of your own, which no config can hold."
             )
+
+
+def _winner(study: Study) -> tuple[Candidate, Win] | None:
+    """The search has the last word, if it has gone on after the shortcut and found one."""
+    if (winner := study.winner) is not None:
+        return winner, _confirmations(winner)
+    return study.early if study.early and study.early[0].state != "failed" else None
+
+
+def _confirmations(leader: Candidate) -> Win:
+    own, plain, equal_time = ([runs[arm] for runs in leader.confirmations] for arm in range(3))
+    return Win(leader.gain or Gain(1, 1, 1, 0), own, plain, equal_time)
+
+
+def _times(gain: Gain) -> str:
+    digits = 1 if gain.low > 1.15 else 2
+    return f"{gain.ratio:.{digits}f}× sooner ({gain.low:.{digits}f}–{gain.high:.{digits}f}×)"
+
+
+def _praise(winner: Candidate, win: Win, usual_steps: int) -> str:
+    advice = f"run {win.own[0].steps:,} steps instead of {usual_steps:,}"
+    if win.own[0].steps == usual_steps:
+        advice = f"keep your {usual_steps:,} steps"
+    return f"{winner.name} reaches the same score {_times(win.gain)}; {advice}."
 
 
 def _verdict(study: Study) -> str:
@@ -58,15 +87,9 @@ def _verdict(study: Study) -> str:
         )
     if (gain := leader.gain) is None:
         return f"{_NO_WINNER}: {leader.name} leads, but its score does not grow with its steps."
-    digits = 1 if gain.low > 1.15 else 2
-    times = f"{gain.ratio:.{digits}f}× sooner ({gain.low:.{digits}f}–{gain.high:.{digits}f}×)"
-    if study.winner is None:
-        return f"{_NO_WINNER}: {leader.name} is {times} on new seeds. More seeds would narrow that."
-    steps = leader.confirmations[0][0].steps
-    advice = f"run {steps:,} steps instead of {study.steps:,}"
-    if steps == study.steps:
-        advice = f"keep your {study.steps:,} steps"
-    return f"{leader.name} reaches the same score {times}; {advice}."
+    return (
+        f"{_NO_WINNER}: {leader.name} is {_times(gain)} on new seeds. More seeds would narrow that."
+    )
 
 
 def _measured(name: str, outcome: str, runs: Sequence[Trial], gain: float | None = None) -> Arm:
@@ -86,9 +109,10 @@ def _arm(study: Study, candidate: Candidate) -> Arm:
     if candidate.state == "failed":
         return Arm(name, f"failed: {candidate.trials[-1].error}")
     if candidate.confirmations:
-        outcome = "confirmed" if candidate is study.winner else "not confirmed"
         gain = candidate.gain.ratio if candidate.gain else None
-        return _measured(name, outcome, [run for run, _, _ in candidate.confirmations], gain)
+        return _measured(
+            name, "not confirmed", [run for run, _, _ in candidate.confirmations], gain
+        )
     if curve is None:
         return Arm(name, "not tried")
     runs = f"{count} {'run' if count == 1 else 'runs'}"

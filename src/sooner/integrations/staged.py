@@ -20,6 +20,15 @@ from sooner.runtime.method import Method, Stage
 _PLANNED = tuple(inspect.signature(plan).parameters)
 
 
+def _plan(options: dict[str, Any]) -> Plan:
+    return plan(**{name: value for name, value in options.items() if name in _PLANNED})
+
+
+def planned_methods(options: dict[str, Any]) -> list[Method]:
+    """Those that `boost` would take for these arguments. It raises for a wrong one."""
+    return _plan(options).methods
+
+
 @dataclass(frozen=True)
 class Habits:
     """What the trainer does by itself."""
@@ -57,7 +66,7 @@ class StagedBoost:
         self._runs: dict[nn.Module, Run] = {}
 
     def _plan(self) -> Plan:
-        return plan(**{name: value for name, value in self._options.items() if name in _PLANNED})
+        return _plan(self._options)
 
     def _surgeries(self) -> list[Method]:
         return [method for method in self._plan().methods if method.stage == Stage.SURGERY]

@@ -5,29 +5,39 @@ By then the script has loaded its weights, moved the model and wrapped it.
 
 import functools
 import sys
-import traceback
+import threading
 import weakref
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sooner.data.live import note_iterators
-from sooner.script.models import model_around, name_of, outermost, weights_of
+from sooner.script.losses import watch_losses
+from sooner.script.models import model_around, name_of, note_new_modules, outermost, weights_of
+from sooner.script.own_optimizers import OwnOptimizers, StandIn
 from sooner.script.session import Session
 
 _NEVER_CALLED = "no module with its weights was called outside compiled code before its first step"
+# What these build and run is sooner's own scratch work.
+_CORE = tuple(f"sooner.{name}." for name in ("runtime", "autotune", "transforms", "profile"))
 
 
 class Discovery:
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.session, self._meter, self._own = session, session.meter, OwnOptimizers()
+        # Threads may each train a model of their own.
+        self._lock = threading.RLock()
+        # The script's own optimizers, by their ids.
+        self._seen: set[int] = set()
         # In the order in which they were built.
-        self._waiting: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._waiting: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._is_waiting = False
         # The ids of modules that have no weight of a waiting optimizer.
         self._unrelated: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._whole_graphs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -35,7 +45,7 @@ class Discovery:
 
         @functools.wraps(self._call)
         def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            if torch.is_grad_enabled() and not is_compiling():
                 self._before_call(module)
             return self._call(module, *args, **kwargs)
 
@@ -46,17 +56,41 @@ class Discovery:
             setattr(Optimizer, name, self._noting(getattr(Optimizer, name)))
         register_optimizer_step_post_hook(self._after_step)
         vars(torch)["compile"] = self._noting_whole_graphs(torch.compile)
+        watch_losses(self._after_backward)
+        note_new_modules()
         note_iterators()
+
+    def expect(self, optimizer: Optimizer) -> None:
+        """Looks for the model of one of the script's optimizers."""
+        if id(optimizer) in self._seen or not self.session.is_on:
+            return
+        self.session.check_options()
+        with self._lock:
+            self._seen.add(id(optimizer))
+            weakref.finalize(optimizer, self._seen.discard, id(optimizer)).atexit = False
+            self._waiting[id(optimizer)] = optimizer
+            self._unrelated.clear()
+            self._own.is_looking, weights = False, weights_of(optimizer)
+            for stand_in in list(self._own.stand_ins):
+                if not weights.isdisjoint(weights_of(stand_in)):
+                    self._own.stand_ins.discard(stand_in)
+                    self.session.release(stand_in)
+            self._is_waiting = True
+            if weights:
+                self._route_calls()
 
     def dismiss(self, optimizers: Iterable[Optimizer] | None = None) -> None:
         """Stop looking for their models, or for any."""
-        for optimizer in list(self._waiting if optimizers is None else optimizers):
-            self._waiting.pop(optimizer, None)
-        if not self._waiting:
-            self._route_calls(self._watched_call, self._call)
+        with self._lock:
+            for optimizer in list(self._waiting.values() if optimizers is None else optimizers):
+                self._waiting.pop(id(optimizer), None)
+            self._is_waiting = bool(self._waiting)
+            self._route_calls()
 
-    def _route_calls(self, old: Any, new: Any) -> None:
+    def _route_calls(self) -> None:
         # A forward pre-hook would come too late: torch looks `forward` up before it runs hooks.
+        is_needed = self._is_waiting or self._own.is_looking
+        old, new = (self._call, self._watched_call)[:: 1 if is_needed else -1]
         if nn.Module.__call__ is old:
             nn.Module.__call__ = new  # type: ignore[method-assign]
 
@@ -64,13 +98,8 @@ class Discovery:
         @functools.wraps(build)
         def noting(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             build(optimizer, *args, **kwargs)
-            if optimizer not in self._seen and not _is_inside_sooner():
-                self._seen.add(optimizer)
-                self._session.check_options()
-                self._waiting[optimizer] = None
-                self._unrelated.clear()
-                if weights_of(optimizer):
-                    self._route_calls(self._call, self._watched_call)
+            if not isinstance(optimizer, StandIn) and not _is_inside_sooner():
+                self.expect(optimizer)
 
         return noting
 
@@ -88,25 +117,46 @@ class Discovery:
         # A dry run, also one of the script's own call of boost, has stand-ins for the weights.
         if id(module) in self._unrelated or _is_inside_sooner() or _is_traced():
             return
+        with self._lock:
+            if self._own.is_looking:
+                if (stand_in := self._own.stand_in_for(module)) is not None:
+                    self._boost(module, [stand_in])
+            elif trainers := self._trainers_of(module):
+                model = model_around(module, set().union(*map(weights_of, trainers)))
+                self.dismiss(trainers := trainers if model is module else self._trainers_of(model))
+                self._boost(model, outermost(trainers))
+            else:
+                self._unrelated.update({id(inner): inner for inner in module.modules()})
+                self.dismiss(())
+
+    def _trainers_of(self, module: nn.Module) -> list[Optimizer]:
         own = set(module.parameters())
-        trainers = [o for o in self._waiting if not own.isdisjoint(weights_of(o))]
-        if not trainers:
-            self._unrelated.update({id(inner): inner for inner in module.modules()})
-            return self.dismiss(())
-        model = model_around(module, set().union(*map(weights_of, trainers)))
-        own = set(model.parameters())
-        trainers = [o for o in self._waiting if not own.isdisjoint(weights_of(o))]
-        self.dismiss(trainers)
-        if any(id(inner) in self._whole_graphs for inner in model.modules()):
-            reason = "the script compiles it with fullgraph=True"
-            return self._session.leave_alone(name_of(model), reason)
-        return self._session.boost(model, outermost(trainers))
+        return [o for o in self._waiting.values() if not own.isdisjoint(weights_of(o))]
+
+    def _boost(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        if self._whole_graphs and any(id(inner) in self._whole_graphs for inner in model.modules()):
+            self.session.leave_alone(name_of(model), "the script compiles it with fullgraph=True")
+        else:
+            self.session.boost(model, optimizers)
+
+    def _after_backward(self, loss: Tensor) -> None:
+        if self._seen:
+            self._meter.note_loss(loss)
+        elif self.session.is_on and (self._own.stand_ins or not _is_inside_sooner()):
+            self._meter.note_loss(loss)
+            with self._lock:
+                if reason := self._own.after_backward():
+                    self.session.note(f"nothing is boosted, since {reason}")
+                self._route_calls()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and optimizer in self._waiting:
+        if is_compiling() or not (id(optimizer) in self._seen or isinstance(optimizer, StandIn)):
+            return
+        if self._is_waiting and id(optimizer) in self._waiting:
             self.dismiss([optimizer])
             if weights_of(optimizer):
-                self._session.leave_alone(type(optimizer).__name__, _NEVER_CALLED)
+                self.session.leave_alone(type(optimizer).__name__, _NEVER_CALLED)
+        self._meter.note_step(optimizer)
 
 
 def _is_traced() -> bool:
@@ -114,7 +164,7 @@ def _is_traced() -> bool:
 
 
 def _is_inside_sooner() -> bool:
-    names = (
-        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    return any(name.startswith("sooner.runtime.") for name in names)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_CORE):
+        frame = frame.f_back
+    return frame is not None

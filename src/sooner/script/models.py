@@ -1,10 +1,50 @@
 """Finds the model that an optimizer trains."""
 
-import gc
+import functools
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
+
+
+class _Built:
+    """The modules that have a weight or a child, since a module does not know its parents."""
+
+    def __init__(self) -> None:
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def note(self, module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and not isinstance(module, Networks):
+            self._modules[id(module)] = module
+
+    def modules(self) -> list[nn.Module]:
+        """Another thread may be adding to them, and `valuerefs` takes them all at once."""
+        found = (reference() for reference in self._modules.valuerefs())
+        return [module for module in found if module is not None]
+
+
+_built = _Built()
+
+
+@functools.cache
+def note_new_modules() -> None:
+    register_module_module_registration_hook(_built.note)
+    register_module_parameter_registration_hook(_built.note)
+    restore: Any = nn.Module.__setstate__
+
+    @functools.wraps(restore)
+    def noting(module: nn.Module, state: Any) -> None:  # a copy, or a module from a file
+        restore(module, state)
+        _built.note(module)
+
+    nn.Module.__setstate__ = noting  # type: ignore[method-assign]
 
 
 def weights_of(optimizer: Optimizer) -> set[nn.Parameter]:
@@ -20,16 +60,28 @@ def model_around(called: nn.Module, weights: set[nn.Parameter]) -> nn.Module:
     """
     if weights <= set(called.parameters()):
         return called
-    # A module does not know its parents. `isinstance` would wake lazy proxies.
-    modules: list[nn.Module] = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
-    shares = {id(m): weights.intersection(m.parameters()) for m in modules if _is_built(m)}
-    holders = [module for module in modules if shares.get(id(module))]
+    modules = [module for module in _built.modules() if _is_built(module)]
+    shares: dict[int, set[nn.Parameter]] = {}
+    for module in modules:
+        _share_of(module, weights, shares)
+    holders = [module for module in modules if shares[id(module)]]
     held = set().union(*shares.values())
     whole = [m for m in holders if shares[id(m)] == held and _contains(m, called)]
     if whole:
         return min(whole, key=lambda module: len(list(module.modules())))
     inner = {id(child) for module in holders for child in module.children()}
-    return Networks(module for module in holders if id(module) not in inner)
+    outer = [module for module in holders if id(module) not in inner]
+    return Networks(outer) if any(_contains(module, called) for module in outer) else called
+
+
+def _share_of(
+    module: nn.Module, weights: set[nn.Parameter], shares: dict[int, set[nn.Parameter]]
+) -> set[nn.Parameter]:
+    if id(module) not in shares:
+        own = shares[id(module)] = weights.intersection(module.parameters(recurse=False))
+        for child in module.children():
+            own |= _share_of(child, weights, shares)
+    return shares[id(module)]
 
 
 class Networks(nn.ModuleList):

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sooner._system import write_whole
 
@@ -14,14 +15,17 @@ class Outcome:
     # The methods at work, and those of them that change the result.
     applied: list[str] = field(default_factory=list)
     changing: list[str] = field(default_factory=list)
-    # The summary with what was applied, and the whole report.
-    brief: str = ""
+    level: str = ""
+    plan: dict[str, Any] = field(default_factory=dict)
+    parameters: int = 0
+    is_resumed: bool = False
+    # The whole report, where it was asked for.
     report: str = ""
 
 
 @dataclass
-class Record:
-    """What one process of a script leaves for a comparison."""
+class Handover:
+    """What one process of a script leaves for `sooner compare` or `sooner explain`."""
 
     outcomes: list[Outcome]
     notes: list[str]
@@ -29,6 +33,11 @@ class Record:
     seconds: float
     # The script's own files.
     files: list[str]
+    # As in a record, so that one of the same script and machine can be found.
+    source: str = ""
+    machine: str = ""
+    # Each score that the script printed, after its update and its second.
+    scores: list[list[float]] = field(default_factory=list)
 
     @property
     def updates(self) -> int:
@@ -38,6 +47,6 @@ class Record:
         write_whole(path, json.dumps(asdict(self)))
 
     @classmethod
-    def load(cls, path: Path) -> "Record":
+    def load(cls, path: Path) -> "Handover":
         fields = json.loads(path.read_bytes())
         return cls(**fields | {"outcomes": [Outcome(**entry) for entry in fields["outcomes"]]})

@@ -1,42 +1,62 @@
 """The first thing that happens in a script's process. It does not import torch."""
 
 import atexit
-import functools
 import os
 import shutil
-import sys
-from types import ModuleType
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sooner.script.imports import after_import
 from sooner.script.settings import NO_TRAINING, Settings
-from sooner.script.tracebacks import has_crashed, hide_our_frames
+from sooner.script.streams import say
+from sooner.script.tracebacks import hide_our_frames, status_at_exit
+
+if TYPE_CHECKING:
+    from sooner.script.discovery import Discovery
+
+# At most one, since it changes torch for the whole process.
+_discoveries: "list[Discovery]" = []
 
 
 def start() -> None:
     if (settings := Settings.of_this_process()) is None:
         return
     hide_our_frames()
-    after_import("torch", functools.partial(_watch, settings))
+    watch(settings, lambda discovery: None)
     atexit.register(_end, settings)
 
 
-def _watch(settings: Settings, torch: ModuleType) -> None:
+def watch(settings: Settings, then: "Callable[[Discovery], None]") -> None:
+    """From when on torch is imported. If the process is watched already, its settings hold."""
+    after_import("torch", lambda torch: then(_discovery(settings)))
+
+
+def _discovery(settings: Settings) -> "Discovery":
     from sooner.script import trainers
     from sooner.script.discovery import Discovery
     from sooner.script.seeds import shift_seeds
     from sooner.script.session import Session
 
-    if settings.seed_shift is not None:
-        shift_seeds(settings.seed_shift)
-    session = Session(settings)
-    discovery = Discovery(session)
-    discovery.watch()
-    trainers.watch(session, discovery)
+    if not _discoveries:
+        if settings.seed_shift is not None:
+            shift_seeds(settings.seed_shift)
+        _discoveries.append(discovery := Discovery(session := Session(settings)))
+        discovery.watch()
+        trainers.watch(session, discovery)
+    return _discoveries[0]
 
 
 def _end(settings: Settings) -> None:
-    if settings.first_process != os.getpid():
+    if settings.first_process != os.getpid() or not settings.folder:
         return
-    if not os.path.isdir(settings.folder) and not has_crashed():
-        print(f"sooner: {NO_TRAINING}, so nothing was boosted.", file=sys.stderr)
+    if not os.path.isdir(settings.folder):
+        record = settings.new_record()
+        record.status = status_at_exit()
+        if record.status != "failed":
+            say(f"sooner: {NO_TRAINING}, so nothing was boosted.")
+        if settings.json_path is not None and os.path.isfile(settings.json_path):
+            from sooner.records.store import write_privately
+
+            write_privately(Path(settings.json_path), record.as_json())
     shutil.rmtree(settings.folder, ignore_errors=True)

@@ -3,8 +3,10 @@
 import sys
 from types import FrameType, TracebackType
 
+from sooner.records.record import Status
+
 # Frames that only pass a call on. A wrong argument of the script's is raised in them.
-_RELAYS = ("_invoke", "watched_call", "noting", "step")
+_RELAYS = ("_invoke", "watched_call", "noting", "step", "relay")
 
 
 def _is_in(package: str, frame: FrameType) -> bool:
@@ -48,6 +50,11 @@ def hide_our_frames() -> None:
     sys.excepthook = hook
 
 
-def has_crashed() -> bool:
-    """At exit: whether an error ended the script. Ctrl-C is none."""
-    return isinstance(getattr(sys, "last_value", None), Exception)
+def status_after(error: BaseException | None) -> Status:
+    if isinstance(error, Exception):
+        return "failed"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "finished"
+
+
+def status_at_exit() -> Status:
+    return status_after(getattr(sys, "last_value", None))

@@ -27,7 +27,8 @@ def _hugging_face(session: Session, discovery: Discovery, module: ModuleType) ->
         build(trainer, *args, **kwargs)
         from sooner.integrations.huggingface import HuggingFaceCallback
 
-        if any(isinstance(c, HuggingFaceCallback) for c in trainer.callback_handler.callbacks):
+        callbacks = trainer.callback_handler.callbacks
+        if not session.is_on or any(isinstance(c, HuggingFaceCallback) for c in callbacks):
             return
         session.check_options()
 
@@ -79,7 +80,8 @@ def _add_callback(session: Session, discovery: Discovery, trainer: Any) -> Itera
 
     # A strategy that spawns pickles the trainer. Its processes find their models themselves.
     spawns = getattr(trainer.strategy, "_start_method", "popen") != "popen"
-    if not spawns and not any(isinstance(c, LightningCallback) for c in trainer.callbacks):
+    has_callback = any(isinstance(c, LightningCallback) for c in trainer.callbacks)
+    if session.is_on and not (spawns or has_callback):
         session.check_options()
         trainer.callbacks.insert(0, Sooner(**session.options))
     yield

@@ -16,6 +16,12 @@ def _start() -> None:
         from sooner.script.start import start
 
         start()
+    elif f'"first_process": {os.getpid()},' in os.environ.get("SOONER_RUN", ""):
+        print(
+            f"sooner: nothing is boosted, since {sys.executable} cannot import sooner. Install it "
+            "in that environment.",
+            file=sys.stderr,
+        )
 
 
 if __name__ == "sitecustomize":

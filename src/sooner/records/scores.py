@@ -27,15 +27,22 @@ def compiled(pattern: str | None) -> re.Pattern[str]:
     return expression
 
 
+def matches_in(output: str, pattern: re.Pattern[str]) -> list[str]:
+    return pattern.findall(re.sub(r"\r\n?", "\n", _COLOURS.sub("", output)))
+
+
+def number_in(match: str) -> float | None:
+    try:
+        number = float(match.strip().rstrip(".,;%"))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
 def score_in(output: str, pattern: re.Pattern[str]) -> float:
     """The last match, since a script prints its final score last."""
-    matches = pattern.findall(re.sub(r"\r\n?", "\n", _COLOURS.sub("", output)))
-    if not matches:
+    if not (matches := matches_in(output, pattern)):
         raise NoScore(f"--score {pattern.pattern!r} matches nothing that the script prints")
-    try:
-        score = float(matches[-1].strip().rstrip(".,;%"))
-    except ValueError:
-        score = math.nan
-    if not math.isfinite(score):
+    if (score := number_in(matches[-1])) is None:
         raise NoScore(f"--score {pattern.pattern!r} finds {matches[-1]!r:.60}, which is no number")
     return score
