@@ -45,6 +45,10 @@ def test_a_fused_adam_heals_a_plain_one(device):
 
 def test_lack_of_memory_does_not_poison_a_process():
     assert is_device_error(RuntimeError("CUDA error: uncorrectable ECC error encountered"))
+    assert is_device_error(RuntimeError("Triton Error [CUDA]: an illegal memory access"))
+    assert is_device_error(RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"))
+    assert not is_device_error(RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM"))
+    assert not is_device_error(RuntimeError("Triton Error [CUDA]: out of memory"))
     assert not is_device_error(RuntimeError("CUDA error: out of memory"))
     assert not is_device_error(torch.OutOfMemoryError("CUDA out of memory."))
 

@@ -105,7 +105,58 @@ def test_a_new_group_and_scheduler_are_resumed(tmp_path, kind):
     assert_same(run(job, 9), run(build(None), 9))
 
 
-def test_a_scheduler_that_is_replaced_in_a_variable_alone_is_found(tmp_path):
+def test_weights_that_were_swapped_in_for_a_failed_validation_are_not_saved(tmp_path):
+    def validate(*now):
+        if now == ("between steps", 4):
+            job.model[1].weight.data.zero_()
+            raise MemoryError
+
+    job = build(tmp_path, every=3)
+    with pytest.raises(MemoryError), pytest.warns(SoonerWarning, match="did not save step 5"):
+        train(job, 9, validate)
+    resumed, unbroken = build(tmp_path), build(None)
+    assert resumed.step == 3
+    train(resumed, 9), train(unbroken, 9)
+    assert_same(weights_of(resumed.model), weights_of(unbroken.model))
+
+
+def test_a_loop_that_edits_its_weights_after_each_commit_is_saved(tmp_path):
+    def shrink(place, step):
+        if place == "after commit":
+            job.model[1].weight.data.mul_(0.9)
+        return (place, step) == ("between steps", 4)
+
+    train(job := build(tmp_path), 9, shrink)
+    assert_same(weights_of(build(tmp_path).model), weights_of(job.model))
+
+
+class Relabelled:
+    label = phase = 0
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return 10 * self.label + self.phase
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_loaders_workers_last_as_long_as_in_a_plain_loop(is_persistent):
+    def start(worker):
+        get_worker_info().dataset.phase = data.label
+
+    def relabel(place, step):
+        data.label += place == "between steps" and step % 3 == 2
+
+    data = Relabelled()
+    options = {"num_workers": 1, "persistent_workers": is_persistent, "worker_init_fn": start}
+    seen = train(build(None, DataLoader(data, 2, **options)), 9, relabel)
+    assert seen == ([0] * 18 if is_persistent else [0] * 6 + [11] * 6 + [22] * 6)
+
+
+def test_a_scheduler_that_is_replaced_in_a_variable_alone_is_found(tmp_path, monkeypatch):
+    monkeypatch.delattr("gc.get_objects")
+
     def run(job, steps):
         scheduler = job.state["scheduler"]
         for step in job.steps(steps):

@@ -1,5 +1,6 @@
 """The workers of a job, where nobody replaces one: a single process, or the user's own group."""
 
+import re
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from sooner.ft.health import Health
 from sooner.ft.signals import StopRequest
 
 CPU = torch.device("cpu")
+# Whichever library next uses a poisoned device reports the fault, each in its own words.
+_DEVICE_FAULT = re.compile(
+    r"(CUDA|HIP)( driver)? error|Triton Error \[|cuFFT error: CUFFT_(EXEC|INTERNAL)"
+    r"|(CUDNN|CUSOLVER)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)|DEVICE_LOST"
+)
 
 
 class Interrupted(BaseException):
@@ -23,7 +29,8 @@ class Unrecoverable(RuntimeError):
 def is_device_error(error: BaseException) -> bool:
     """After one, every CUDA call of the process fails. Lack of memory is not among them."""
     text = str(error)
-    return isinstance(error, RuntimeError) and "CUDA error" in text and "out of memory" not in text
+    is_fault = isinstance(error, RuntimeError) and _DEVICE_FAULT.search(text) is not None
+    return is_fault and "out of memory" not in text
 
 
 def is_communication_error(error: BaseException) -> bool:

@@ -24,6 +24,8 @@ Taken = tuple[list[Any], list[float], Position]
 
 NO_BATCH = "The loader gives no batch. Lower its batch_size, or unset drop_last."
 _BATCHES_PER_DRAW = 256
+# Comes before the sampler starts on another epoch.
+_EPOCH_END: Any = object()
 
 
 class _Fetcher(Dataset[Any]):
@@ -68,18 +70,26 @@ def indexed_steps(
 ) -> Iterator[Taken]:
     """A short last batch may have fewer samples than pieces. Unless `may_be_empty`, one repeats."""
     ordered: deque[tuple[float, Position]] = deque()
-    orders: Any = _orders(loader, plan, pieces, start, ordered, may_be_empty)
+    orders = _orders(loader, plan, pieces, start, ordered, may_be_empty)
+    if loader.persistent_workers or not loader.num_workers:
+        orders = (order for order in orders if order is not _EPOCH_END)
     rank = pieces[0].batch // plan["micro_batches"]
-    fetched = iter(
-        DataLoader(
-            _Fetcher(loader),
-            batch_size=None,
-            sampler=orders,
-            collate_fn=_unchanged,
-            generator=torch.Generator().manual_seed(mix(plan["seeds"][rank], rank)),
-            **worker_options(loader, is_wrapped=True),
-        )
-    )
+
+    def fetch() -> Iterator[Any]:
+        """Workers that are not persistent start anew each epoch, and see the loop's changes."""
+        for first in (order for order in orders if order is not _EPOCH_END):
+            rest = itertools.takewhile(lambda order: order is not _EPOCH_END, orders)
+            epoch = ordered[0][1][0]
+            yield from DataLoader(
+                _Fetcher(loader),
+                batch_size=None,
+                sampler=itertools.chain([first], rest),
+                collate_fn=_unchanged,
+                generator=torch.Generator().manual_seed(mix(plan["seeds"][rank], rank, epoch)),
+                **worker_options(loader, is_wrapped=True),
+            )
+
+    fetched = fetch()
     while True:
         taken = [(next(fetched), *ordered.popleft()) for _ in pieces]
         kept = [(batch, fraction) for batch, fraction, _ in taken if fraction]
@@ -98,7 +108,13 @@ def _orders(
     ranks = {piece.batch // per_step for piece in pieces}
     sources = {rank: _cycle(loader, plan, rank, start) for rank in ranks}
     while True:
-        drawn = {rank: list(itertools.islice(sources[rank], per_step)) for rank in ranks}
+        drawn: dict[int, list[tuple[int, int, Any]]] = {rank: [] for rank in ranks}
+        for rank, batches in drawn.items():
+            while len(batches) < per_step:
+                if (batch := next(sources[rank])) is _EPOCH_END:
+                    yield _EPOCH_END
+                else:
+                    batches.append(batch)
         for piece in pieces:
             rank, index = divmod(piece.batch, per_step)
             epoch, count, indices = drawn[rank][index]
@@ -132,6 +148,7 @@ def _cycle(
                 yield epoch, count, indices
         if not count:
             raise ConfigError(NO_BATCH)
+        yield _EPOCH_END
 
 
 def _epoch(samplers: list[Any], seed: int, epoch: int) -> Iterator[Any]:

@@ -6,7 +6,8 @@ runs, the setup goes back to the commit, and the step comes again without an upd
 
 import contextlib
 import dataclasses
-import gc
+import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +16,24 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from sooner.errors import warn
 from sooner.ft.loop.loop_setup import Setup, Snapshot
 
+# Every scheduler that was built or has stepped since the first job began.
+_active: weakref.WeakValueDictionary[int, LRScheduler] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _note_active_schedulers() -> None:
+    """An optimizer does not know its schedulers, and their classes share no `step`."""
+
+    def noting(scheduler: LRScheduler, name: str, value: Any) -> None:
+        _active[id(scheduler)] = scheduler
+        super(LRScheduler, scheduler).__setattr__(name, value)
+
+    LRScheduler.__setattr__ = noting  # type: ignore[method-assign, assignment]
+
 
 class Bookmarks:
     def __init__(self, setup: Setup) -> None:
+        _note_active_schedulers()
         self._setup = setup
         # Until the first loop.
         self._as_built: Snapshot | None = setup.snapshot(schedulers_only=True)
@@ -139,8 +155,8 @@ class Bookmarks:
         rates = [group["lr"] for group in old.optimizer.param_groups]
         successors = [
             item
-            for item in gc.get_objects()
-            if issubclass(type(item), LRScheduler) and item not in self._setup.objects.values()
+            for item in list(_active.values())
+            if item not in self._setup.objects.values()
             if vars(item).get("optimizer") is old.optimizer and vars(item).get("last_epoch", 0) > 0
             if item.get_last_lr() == rates != old.get_last_lr()
         ]

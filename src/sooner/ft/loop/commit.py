@@ -81,8 +81,10 @@ class Committer:
         progress = self._progress
         progress.step, progress.own_start = records[0].step + 1, own
         progress.table = [record.own_state for record in records]
-        is_tie_likely = 1 < self._connection.replicas <= _FEW_REPLICAS
-        progress.checksum_after_update = progress.replica.checksum() if is_tie_likely else None
+        progress.note_update(
+            is_tie_likely=1 < self._connection.replicas <= _FEW_REPLICAS,
+            is_saved=self.supervisor.saver.checkpoints is not None,
+        )
         if number := max(record.stop_signal for record in records):
             self.supervisor.ending = signal.Signals(number).name
         progress.bookmarks.note_commit()

@@ -15,6 +15,7 @@ from sooner.ft.loop.replica import Replica
 
 # Room for a rank's own state to grow: its counters, and the digits of its generators.
 _SLACK_BYTES = 2048
+_STEPS_BETWEEN_LOOKS = 16
 
 
 class Progress:
@@ -34,6 +35,9 @@ class Progress:
         self.checksum_after_update: int | None = None
         # Whether the loop itself changes weights between updates, as clipping them does.
         self.edits_weights = False
+        # From an update until the user's code after it has run to its end.
+        self._weights_after_update: int | None = None
+        self._closed_steps = 0
         self._previous: tuple[Any, list[Tensor]] | None = None
 
     @property
@@ -46,9 +50,26 @@ class Progress:
         return max(map(len, self.table)) + _SLACK_BYTES
 
     def is_sound(self) -> bool:
-        if self.checksum_after_update is None or self.edits_weights:
+        """False after corruption, and in a validation that has swapped other weights in."""
+        if self.edits_weights:
             return True
-        return self.checksum_after_update == self.replica.checksum()
+        if self.checksum_after_update is not None:
+            return self.checksum_after_update == self.replica.checksum()
+        return self._weights_after_update in (None, self.replica.weights_checksum())
+
+    def note_update(self, *, is_tie_likely: bool, is_saved: bool) -> None:
+        replica, self._weights_after_update = self.replica, None
+        self.checksum_after_update = replica.checksum() if is_tie_likely else None
+        if is_saved and not is_tie_likely and not self.edits_weights:
+            self._weights_after_update = replica.weights_checksum()
+
+    def close_step(self) -> None:
+        """The code after the commit has run to its end, so what it did to the weights is meant."""
+        self.bookmarks.close_step()
+        noted, self._weights_after_update = self._weights_after_update, None
+        if noted is not None and self._closed_steps % _STEPS_BETWEEN_LOOKS == 0:
+            self.edits_weights = noted != self.replica.weights_checksum()
+        self._closed_steps += 1
 
     def state(self) -> dict[str, Any]:
         return {
@@ -84,6 +105,7 @@ class Progress:
         )
         self.own_start, self.step = self._own_row(state["step"]), state["step"]
         self.checksum_after_update, self._previous = self.replica.checksum(), None
+        self._weights_after_update = None
 
     def _own_row(self, step: int) -> dict[str, Any]:
         """A worker that is new takes the place of one that has gone, or else draws its own."""

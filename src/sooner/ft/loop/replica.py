@@ -83,6 +83,9 @@ class Replica:
         slots = (value for state in states for _, value in sorted(state.items()))
         return checksum([*weights, *(slot for slot in slots if isinstance(slot, Tensor))])
 
+    def weights_checksum(self) -> int:
+        return checksum(self.setup.parameters())
+
     def _signature(self) -> str:
         named = self.model.named_parameters() if self.model is not None else ()
         weights = [(name, tuple(p.shape), str(p.dtype)) for name, p in named]

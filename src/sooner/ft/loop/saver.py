@@ -52,7 +52,7 @@ class Saver:
             self._last_attempt = step
             if progress.is_sound():
                 return self.save("last-moment")
-            problem = "its weights have changed since the update, perhaps by corruption"
+            problem = "its weights have changed since the update, by a swap or by corruption"
         except (OSError, RuntimeError) as error:
             problem = summarize(error)
         warn(f"rank {progress.rank} did not save step {progress.step}: {problem}.")

@@ -105,7 +105,7 @@ class Loop:
                 self._cluster.require_intact()
             except Interrupted:
                 return supervisor.fail()
-            bookmarks.close_step()
+            progress.close_step()
             began, supervisor.step_began = supervisor.step_began, time.monotonic()
             progress.journal.tally["useful"] += supervisor.step_began - began
 
