@@ -176,6 +176,41 @@ def with_lightning(recipe, folder, resume, changes):
     return module.classifier
 
 
+def test_the_gain_and_the_plan_reach_the_trainers_loggers(tmp_path):
+    logged, options = [], {"config": pinned(channels_last=True)}
+
+    class Board(transformers.integrations.TensorBoardCallback):
+        def __init__(self):
+            self.tb_writer = None
+
+        def on_train_begin(self, *_, **__):
+            pass
+
+        def on_log(self, *_, logs, **__):
+            logged.append(logs)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, inputs):
+            return self.classifier(**inputs)["loss"]
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=9, use_cpu=True)
+    callbacks = [Board(), integrations.HuggingFaceCallback(**options)]
+    trainer = transformers.Trainer(Classifier(), arguments, callbacks=callbacks)
+    trainer.get_train_dataloader = lambda: DataLoader(batches(), collate_fn=lambda one: one[0])
+    trainer.train()
+    assert "train_runtime" in trainer.state.log_history[-1]
+    module, logger = Module(), lightning.pytorch.loggers.CSVLogger(tmp_path)
+    module.classifier, logger.log_metrics = Classifier(), lambda logs, step: logged.append(logs)
+    callbacks = [integrations.LightningCallback(**options)]
+    trainer = lightning.Trainer(max_steps=9, logger=logger, callbacks=callbacks, accelerator="cpu")
+    trainer.fit(module, DataLoader(batches(), batch_size=None))
+    ours = [logs for logs in logged if "sooner/applied/channels_last" in logs]
+    assert len(ours) == 2
+
+
 FRAMEWORKS = {f.__name__: f for f in (with_accelerate, with_huggingface, with_lightning)}
 
 

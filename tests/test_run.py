@@ -6,12 +6,12 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from launching import sooner_run, write
 from torch import nn
 
 import sooner
@@ -23,36 +23,12 @@ from sooner.script.models import Networks, model_around, note_new_modules
 from sooner.script.settings import NO_TRAINING
 
 SOONER = [sys.executable, "-m", "sooner"]
-START = """
-import sys, torch
-from torch import nn
-torch.manual_seed(0)
-
-def train(model, optimizer, steps=3, call=None):
-    for _ in range(steps):
-        loss = (call or model)(torch.randn(4, 2)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    return loss.item()
-
-def sgd(*models):
-    return torch.optim.SGD([p for model in models for p in model.parameters()], 0.1)
-
-def named(name, *layers):
-    return type(name, (nn.Sequential,), {})(*layers or [nn.Linear(2, 2)])
-"""
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def write(body, name="train.py", start=START):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(start + textwrap.dedent(body))
 
 
 def call(*words, **options):
@@ -147,8 +123,7 @@ def test_each_trained_model_is_boosted_and_its_errors_look_as_under_python():
     assert plain.stderr.count("Traceback") == 2
     lines = ours.stderr.removeprefix(plain.stderr).splitlines()
     headings = [line for line in lines if not line.startswith(" ")]
-    names = ("Encoder and Decoder", "Agent", "Student", "Dropped")
-    assert headings == [f"sooner boosted {name}:" for name in names]
+    assert headings == ["sooner boosted Encoder and Decoder, Agent, Student, Dropped:"]
 
 
 def test_a_crash_ends_as_under_python():
@@ -169,7 +144,7 @@ def test_what_cannot_or_need_not_be_boosted_trains_as_it_is():
         train(whole, sgd(whole))
         print(run.updates)
     """)
-    ours = call(*SOONER, "run", "train.py")
+    ours = sooner_run("train.py")
     assert (ours.returncode, ours.stdout) == (0, "3\n"), ours.stderr
     own, parallel, whole = ours.stderr.splitlines()
     assert own == "sooner: Own is left as it is: the script calls boost itself."
@@ -179,7 +154,7 @@ def test_what_cannot_or_need_not_be_boosted_trains_as_it_is():
 
 def test_a_wrong_method_name_ends_the_script_before_it_trains():
     write("model = named('Model'); print(train(model, sgd(model)))")
-    ours = call(*SOONER, "run", "--skip", "bfloat", "train.py")
+    ours = sooner_run("--skip", "bfloat", "train.py")
     assert (ours.returncode, ours.stdout, len(ours.stderr.splitlines())) == (2, "", 1)
     assert "Did you mean 'bfloat16'" in ours.stderr
 
@@ -264,12 +239,20 @@ def test_trainers_get_their_callback_and_tell_the_length():
         transformers.Trainer(first := Regression(), arguments, train_dataset=data).train()
         trainer = lightning.Trainer(max_epochs=3, logger=False)
         trainer.fit(second := Lit(), torch.utils.data.DataLoader(data, 4))
-        print("lengths", [runtime_of(m).budget.total_steps for m in (first, second.net)])
+        import pytorch_lightning as old
+        Old = type("Old", (old.LightningModule,), {
+            "training_step": Lit.training_step, "configure_optimizers": Lit.configure_optimizers
+        })
+        third, logger = Old(), old.loggers.CSVLogger("logs")
+        third.net = Regression()
+        old.Trainer(max_epochs=8, logger=logger).fit(third, torch.utils.data.DataLoader(data, 16))
+        print(open(logger.log_dir + "/metrics.csv").read())
+        print("lengths", [runtime_of(m).budget.total_steps for m in (first, second.net, third.net)])
     """)
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    ours = call(*SOONER, "run", "train.py", env={**os.environ, "PYTHONPATH": path})
-    assert "lengths [4, 12]" in ours.stdout, ours.stderr
-    assert all(f"sooner boosted {name}:" in ours.stderr for name in ("Regression", "Lit"))
+    ours = sooner_run("train.py")
+    assert "lengths [4, 12, 8]" in ours.stdout, ours.stderr
+    assert "sooner/" in ours.stdout
+    assert "sooner boosted Lit, Regression (2 models):" in ours.stderr
 
 
 def test_the_model_is_the_called_module_or_the_smallest_with_all_weights():

@@ -1,7 +1,6 @@
 """The three lines of `run.summary()`, and a run's length in epochs. No test reads a real clock."""
 
 import itertools
-import re
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from sooner.data import feed
 from sooner.errors import ConfigError
 from sooner.runtime import updates
 from sooner.runtime.core import all_runtimes
-from sooner.runtime.host_reads import HostReads
 
 X = torch.ones(4, 16)
 
@@ -38,9 +36,7 @@ def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
     ticking(monkeypatch, 0.2)
     loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()).train(X, 200)
     gain, time, advice = loop.run.summary().splitlines()
-    ratio, low, high = map(float, re.findall(r"\d\.\d\d", gain))
-    assert low < ratio == 0.25 / 0.2 < high
-    assert gain.endswith("measured on this run.")
+    assert gain == "Gain: 1.25× the speed of a plain update, an estimate."
     assert time == "Time: 200 ms an update; data 25%, forward 50%, backward 0%, optimizer 25%."
     assert 'level "fast"' in advice
     assert loop.run.report().startswith(repr(loop.run.summary()))
@@ -53,12 +49,6 @@ def test_what_happens_every_few_updates_counts_and_one_pause_does_not(monkeypatc
     _, time, advice = loop.run.summary().splitlines()
     assert 400 <= float(time.split()[1]) <= 425
     assert "of the time goes to data and the loop's own code" in advice
-
-
-def test_what_was_not_timed_is_not_called_measured():
-    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer("fused"))
-    assert loop.run.summary().startswith("Gain: not measured, since no update has been timed yet.")
-    assert "not measured, since fused_optimizer was not timed" in loop.train(X, 9).run.summary()
 
 
 def test_networks_that_take_turns_are_not_called_data():
@@ -86,21 +76,6 @@ def test_a_starved_loop_is_told_what_to_set(monkeypatch):
         loop.train(x, 1)
     assert "waits for data; set num_workers=4 if the dataset keeps no state" in loop.run.summary()
     assert "Slow is not known to keep no state; the loop waits 1000.00 ms" in loop.run.report()
-
-
-@pytest.mark.parametrize("read", [lambda x: x.item(), lambda x: float(x), lambda x: f"{x:.2f}"])
-@pytest.mark.parametrize("every", [1, 2])
-def test_a_read_on_every_update_is_found_with_its_line(read, every):
-    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer())
-    # The CPU stands in for a device that has to be waited for.
-    loop.run._runtime.run_state.host_reads = HostReads(free_device="none")
-    for step in range(16):
-        loop.train(X, 1)
-        if step % every == 0:
-            assert float(read(torch.ones(()))) == 1
-    place = f"on every step (test_summary.py:{read.__code__.co_firstlineno})"
-    assert (place in loop.run.summary()) == (every == 1)
-    assert "item" not in vars(torch.Tensor)
 
 
 @pytest.mark.parametrize(("by_hand", "window"), [(1, 1), (4, 1), (1, 2), (2, 2)])

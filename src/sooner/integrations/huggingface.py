@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from transformers import TrainerCallback
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+
 from sooner._torch_private import without_compiler
 from sooner.errors import ConfigError
-from sooner.integrations.huggingface_last_moment import LastMoment
+from sooner.integrations.huggingface_last_moment import LastMoment, calling_trainer
+from sooner.integrations.metrics import metrics_of
 from sooner.integrations.staged import Habits, StagedBoost
 from sooner.run import Run
 
@@ -41,6 +45,20 @@ class HuggingFaceCallback(LastMoment):
         self.run = self._staged.boost(
             model, objects["optimizer"], habits, resumes=state.global_step > 0
         )
+
+    def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """With the last log. `Trainer.log` would add to the history that scripts index into."""
+        if self.run is None or "train_runtime" not in (objects.get("logs") or ()):
+            return
+        if (trainer := calling_trainer()) is not None and (metrics := metrics_of([self.run])):
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, TrainerCallback) and _is_logger(callback):
+                    callback.on_log(args, state, control, **objects | {"logs": dict(metrics)})
+
+
+def _is_logger(callback: TrainerCallback) -> bool:
+    """A callback of the user's own may expect its usual keys in every log."""
+    return isinstance(callback, tuple(INTEGRATION_TO_CALLBACK.values()))
 
 
 def _refuse_unsupported(args: Any) -> None:

@@ -27,7 +27,7 @@ class LastMoment(TrainerCallback):
         self._guard: _Guard | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        trainer = _calling_trainer() if self._is_on and not state.is_hyper_param_search else None
+        trainer = calling_trainer() if self._is_on and not state.is_hyper_param_search else None
         if trainer is not None:
             vars(trainer).pop("_run_epoch", None)
             self._guard = _Guard(trainer)
@@ -55,7 +55,7 @@ class LastMoment(TrainerCallback):
         self._guard = None
 
 
-def _calling_trainer() -> Any:
+def calling_trainer() -> Any:
     frame = inspect.currentframe()
     while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back

@@ -11,6 +11,7 @@ from torch import nn
 from sooner._torch_private import compiled_module, without_compiler
 from sooner.errors import ConfigError, suggest
 from sooner.integrations.lightning_last_moment import LastMoment
+from sooner.integrations.metrics import log_to_lightning
 from sooner.integrations.staged import Habits, StagedBoost
 from sooner.optim.optimizers import parameters_of
 from sooner.run import Run
@@ -75,6 +76,10 @@ class LightningCallback(LastMoment):
         for runtime in map(runtime_of, trainer.optimizers):
             if runtime is not None and not pl_module.automatic_optimization:
                 runtime.reducer.known_reason = "Lightning drives it under manual optimization"
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        log_to_lightning(trainer, self.runs)
 
     def _network(self, pl_module: nn.Module, parameters: Collection[Any]) -> nn.Module:
         modules = dict(pl_module.named_modules())

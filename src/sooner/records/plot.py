@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from sooner.errors import printable
 from sooner.records.record import Record
 from sooner.records.words import duration
 
@@ -74,7 +75,10 @@ def save(all_curves: list[Curves], records: Mapping[int, Record], path: Path) ->
         axes = figure.add_subplot(1, len(all_curves), place, xlabel="time (s)", ylabel=curves.name)
         for number, line in curves.lines.items():
             seconds, values = zip(*line, strict=True)
-            label, marker = f"{number}: {records[number].level}", "o" if len(line) < 30 else ""
+            label, marker = (
+                f"{number}: {printable(records[number].level)}",
+                "o" if len(line) < 30 else "",
+            )
             axes.plot(seconds, values, label=label, marker=marker, color=f"C{number % 10}")
         for text in axes.legend().get_texts():
             text.set_parse_math(False)

@@ -70,7 +70,9 @@ class Record:
     updates: int = 0
     # All times count from the first training pass.
     seconds: float = 0.0
+    # Estimates of the speed over plain PyTorch: of the training, and of the whole script.
     gain: float | None = None
+    script_gain: float | None = None
     shares: dict[str, float] = field(default_factory=dict)
     score: float | None = None
     networks: list[Network] = field(default_factory=list)

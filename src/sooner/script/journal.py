@@ -1,9 +1,9 @@
 """What one process says and stores of its run: at the start, on the way and at the end."""
 
 import contextlib
+import itertools
 import multiprocessing.util
 import os
-import time
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from sooner._system import die_with_parent
+from sooner.records import store
+from sooner.records.advice import advise
 from sooner.records.record import Status
 from sooner.script.meter import Meter
 from sooner.script.outcomes import Handover, Outcome
 from sooner.script.recorder import Recorder
 from sooner.script.settings import Settings
 from sooner.script.streams import Listener, say
+from sooner.script.telling import summary_lines
 from sooner.script.tracebacks import status_at_exit
 
 if TYPE_CHECKING:
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 # `sooner explain` watches at least and at most so many updates.
 _LEAST_UPDATES, _MOST_UPDATES = 16, 120
+# The advice rests on so many of the script's newest runs.
+_MOST_EARLIER_RUNS = 50
 
 
 class Journal:
@@ -32,7 +37,6 @@ class Journal:
         self.settings, self.meter = settings, Meter(self._at_point)
         self._reporters: weakref.WeakSet[Reporter] = weakref.WeakSet()
         self._dropped: list[Outcome] = []
-        self._briefs: dict[int, str] = {}
         self._notes: dict[str, None] = {}
         self._recorder: Recorder | None = None
         self._listener: Listener | None = None
@@ -53,6 +57,8 @@ class Journal:
             self._process = os.getpid()
             with contextlib.suppress(OSError):
                 os.mkdir(self.settings.folder, 0o700)
+                # The first process to train also counts the time of its launcher.
+                self.meter.launched = self.settings.new_record().started or None
             if self.settings.first_process is None:
                 die_with_parent()
             # Unlike `atexit`, this also runs in a process that multiprocessing has forked.
@@ -73,9 +79,12 @@ class Journal:
         from sooner.script.reporter import Reporter
 
         self.begin()
-        if self.meter.started is None:
-            self.meter.started = time.perf_counter()
+        self.meter.start()
         self._reporters.add(Reporter(name, run, self._hand_in))
+
+    @property
+    def runs(self) -> "list[Run]":
+        return [reporter.run for reporter in self._live()]
 
     def _live(self) -> "list[Reporter]":
         while True:  # until no other thread adds one meanwhile
@@ -88,10 +97,9 @@ class Journal:
 
     def _hand_in(self, reporter: "Reporter") -> None:
         if (outcome := reporter.outcome()).updates:
-            self._announce(outcome)
+            self._announce(reporter)
             if self.settings.full_report or self.settings.first_process is None:
                 outcome.report = reporter.run.report()
-            self._briefs[id(outcome)] = reporter.brief()
             self._dropped.append(outcome)
 
     def _hear(self, output: str) -> None:
@@ -102,23 +110,20 @@ class Journal:
         if self._recorder is None or self._process != os.getpid():
             self.begin()
         assert self._recorder is not None
-        is_news = False
-        if (
-            self.settings.options.get("level", "safe") != "safe"
-            or "config" in self.settings.options
-        ):
-            is_news = sum(self._announce(reporter.outcome()) for reporter in self._live()) > 0
+        is_news = sum(map(self._announce, self._live())) > 0
         if self._speaks:
             self._recorder.save(is_news=is_news or self.meter.updates == 2)
         if self.settings.stops_early and self._has_seen_enough():
             self._at_exit()
             os._exit(0)  # so that the script does not go on to save a model that it has not trained
 
-    def _announce(self, outcome: Outcome) -> bool:
+    def _announce(self, reporter: "Reporter") -> bool:
         """Returns whether that was news."""
-        text = f"from here on {outcome.name} trains with {', '.join(outcome.changing)}, which "
-        text += f"{'change' if outcome.changing[1:] else 'changes'} the algorithm"
-        if not outcome.changing or text in self._notes or not self._speaks:
+        if not (self._speaks and (changing := reporter.changing)):
+            return False
+        text = f"from here on {reporter.name} trains with {', '.join(changing)}, which "
+        text += f"{'change' if changing[1:] else 'changes'} the algorithm"
+        if text in self._notes:
             return False
         self.note(text)
         return True
@@ -173,8 +178,9 @@ class Journal:
         record = recorder.record
         if record.updates:
             recorder.write()
-        if status == "failed":
+        if status == "failed" or not self._dropped:
             return
-        for outcome in sorted(self._dropped, key=lambda outcome: -outcome.updates)[:4]:
-            text = outcome.report or self._briefs[id(outcome)]
-            say(f"sooner boosted {outcome.name}:", *(f"  {x}" for x in text.splitlines()))
+        earlier = store.newest(record.script, self.note) if recorder.has_history else iter(())
+        others = (other for other in earlier if other.started != record.started)
+        advice = advise(record, itertools.islice(others, _MOST_EARLIER_RUNS))
+        say(*summary_lines(self._dropped, recorder.totals, record.script_gain, advice))

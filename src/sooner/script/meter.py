@@ -1,9 +1,10 @@
 """Counts a script's updates and follows its loss, without ever waiting for a device."""
 
+import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -26,12 +27,17 @@ class Meter:
 
     def __init__(self, at_point: Callable[[], None]) -> None:
         self._at_point, self._lock = at_point, threading.Lock()
+        # When the script began, in seconds since 1970. None in a notebook.
+        self.launched: float | None = None
         self.restart()
 
     def restart(self) -> None:
         self.updates, self._due = 0, 1
         self.curve: list[Point] = []
-        self.started: float | None = None
+        self._started: float | None = None
+        # What sooner has spent on its own set-up: before the first training pass, and since.
+        self.own_before = self.own_since = 0.0
+        self._last_step = 0.0
         self._sum, self._count = 0.0, 0
         self._on_device: deque[Tensor] = deque(maxlen=_KEPT_LOSSES)
         # Means that have not reached the host, each with the event that tells when it has.
@@ -40,9 +46,28 @@ class Meter:
         self._leader = 0
         self._others: set[int] = set()
 
+    def start(self) -> None:
+        """At the first training pass."""
+        if self._started is None:
+            self._started = perf_counter()
+
     @property
     def seconds(self) -> float:
-        return 0.0 if self.started is None else perf_counter() - self.started
+        return 0.0 if self._started is None else perf_counter() - self._started
+
+    @property
+    def training_seconds(self) -> float:
+        """Until the last update, since what follows, such as plotting, is no training."""
+        return 0.0 if self._started is None else max(0.0, self._last_step - self._started)
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        is_training, start = self._started is not None, perf_counter()
+        try:
+            yield
+        finally:
+            self.own_since += (perf_counter() - start) * is_training
+            self.own_before += (perf_counter() - start) * (not is_training)
 
     def note_loss(self, loss: Tensor) -> None:
         if type(loss) is not Tensor:
@@ -58,6 +83,7 @@ class Meter:
 
     def note_step(self, optimizer: Optimizer) -> None:
         """Networks that take turns share an update. A sweep's next optimizer takes the lead."""
+        self._last_step = perf_counter()
         if (key := id(optimizer)) == self._leader or not self.updates:
             self.updates += 1
         elif key in self._others:
@@ -76,8 +102,7 @@ class Meter:
                 self._lock.release()
 
     def _add_point(self, rate: float | None) -> None:
-        if self.started is None:
-            self.started = perf_counter()
+        self.start()
         self._due = self.updates + max(1, int(RESOLUTION * self.updates))
         loss = _plain(self._sum / self._count) if self._count else None
         self.curve.append(point := Point(self.updates, round(self.seconds, 4), loss, _plain(rate)))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sooner._system import write_whole
+from sooner.figures import Figures
 
 
 @dataclass
@@ -19,6 +20,9 @@ class Outcome:
     plan: dict[str, Any] = field(default_factory=dict)
     parameters: int = 0
     is_resumed: bool = False
+    # What the report says of each method at work.
+    details: dict[str, str] = field(default_factory=dict)
+    figures: Figures | None = None
     # The whole report, where it was asked for.
     report: str = ""
 
@@ -49,4 +53,5 @@ class Handover:
     @classmethod
     def load(cls, path: Path) -> "Handover":
         fields = json.loads(path.read_bytes())
-        return cls(**fields | {"outcomes": [Outcome(**entry) for entry in fields["outcomes"]]})
+        outcomes = [Outcome(**entry | {"figures": None}) for entry in fields["outcomes"]]
+        return cls(**fields | {"outcomes": outcomes})

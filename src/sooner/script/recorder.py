@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from sooner.figures import Figures, Totals
 from sooner.records import scores, store
 from sooner.records.record import Network, Score, Status
 from sooner.script.meter import RESOLUTION, Meter
@@ -33,6 +34,7 @@ class Recorder:
         self._pattern = None if settings.score is None else scores.compiled(settings.score)
         self._paths = [] if settings.json_path is None else [Path(settings.json_path)]
         self._lacks_path = self.has_history = settings.record is not None and store.is_recording()
+        self.totals: Totals | None = None
         self._spent = self._spent_on_news = 0.0
         self.sources.look()  # at exit, `__main__` no longer knows its file
 
@@ -77,6 +79,20 @@ class Recorder:
         record.seconds, record.networks = round(self._meter.seconds, 4), _networks(outcomes)
         record.level = outcomes[0].level if outcomes else "none"
         record.is_resumed = any(outcome.is_resumed for outcome in outcomes)
+        if figures := [outcome.figures for outcome in outcomes if outcome.figures]:
+            self._add_up(figures)
+
+    def _add_up(self, figures: list[Figures]) -> None:
+        record, meter = self.record, self._meter
+        own = meter.own_since + sum(network.overhead for network in figures)
+        seconds = max(meter.training_seconds - own, 0.1 * meter.training_seconds)
+        self.totals = totals = Totals(figures, seconds, record.updates)
+        record.shares = {phase: round(share, 3) for phase, share in totals.shares.items()}
+        if totals.gain is not None:
+            record.gain = round(totals.gain, 3)
+            if meter.launched is not None and (whole := time.time() - meter.launched) > 0:
+                plain = whole + totals.saved - own - meter.own_before
+                record.script_gain = round(max(plain, 0.0) / whole, 3)
 
     def write(self) -> None:
         """A record that cannot be written never ends the training."""

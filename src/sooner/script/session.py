@@ -49,7 +49,8 @@ class Session:
             return
         self._is_checked = True
         try:
-            require_usable(self.options)
+            with self.meter.own_work():
+                require_usable(self.options)
         except (ConfigError, OSError) as error:
             self.note(str(error).removesuffix("."))
             raise SystemExit(_WRONG_USAGE) from None
@@ -109,7 +110,8 @@ class Session:
         """A model that cannot be boosted trains as it is."""
         self.journal.begin()
         try:
-            yield
+            with self.meter.own_work():
+                yield
         except Exception as error:
             reason = str(error) if isinstance(error, ConfigError) else summarize(error)
             self.leave_alone(name, reason)

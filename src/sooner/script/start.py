@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +24,14 @@ def start() -> None:
     if (settings := Settings.of_this_process()) is None:
         return
     hide_our_frames()
-    watch(settings, lambda discovery: None)
+    # The processor's time so far has gone into the command, which this process has replaced.
+    launched, spent = time.time(), time.process_time() * (settings.first_process == os.getpid())
+
+    def tell_times(discovery: "Discovery") -> None:
+        discovery.session.meter.launched = launched
+        discovery.session.meter.own_before += spent
+
+    watch(settings, tell_times)
     atexit.register(_end, settings)
 
 
@@ -33,6 +41,7 @@ def watch(settings: Settings, then: "Callable[[Discovery], None]") -> None:
 
 
 def _discovery(settings: Settings) -> "Discovery":
+    began = time.perf_counter()
     from sooner.script import trainers
     from sooner.script.discovery import Discovery
     from sooner.script.seeds import shift_seeds
@@ -44,6 +53,7 @@ def _discovery(settings: Settings) -> "Discovery":
         _discoveries.append(discovery := Discovery(session := Session(settings)))
         discovery.watch()
         trainers.watch(session, discovery)
+        session.meter.own_before += time.perf_counter() - began
     return _discoveries[0]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -78,10 +79,8 @@ def _add_callback(session: Session, discovery: Discovery, trainer: Any) -> Itera
                         session.follow(name, run)
             discovery.dismiss()
 
-    # A strategy that spawns pickles the trainer. Its processes find their models themselves.
-    spawns = getattr(trainer.strategy, "_start_method", "popen") != "popen"
     has_callback = any(isinstance(c, LightningCallback) for c in trainer.callbacks)
-    if session.is_on and not (spawns or has_callback):
+    if session.is_on and not (_spawns(trainer) or has_callback):
         session.check_options()
         trainer.callbacks.insert(0, Sooner(**session.options))
     yield
@@ -90,8 +89,23 @@ def _add_callback(session: Session, discovery: Discovery, trainer: Any) -> Itera
 @contextlib.contextmanager
 def _tell_length(session: Session, discovery: Discovery, trainer: Any) -> Iterator[None]:
     """The package `pytorch_lightning` does not take the callbacks of `lightning`."""
+    from sooner.integrations.metrics import log_to_lightning
+
+    class Sooner(sys.modules["pytorch_lightning"].Callback):  # type: ignore[misc]
+        def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+            log_to_lightning(trainer, session.journal.runs)
+
+    callback = Sooner()
+    if not _spawns(trainer):
+        trainer.callbacks.insert(0, callback)
     session.find_length = lambda: trainer.estimated_stepping_batches
     try:
         yield
     finally:
         session.find_length = None
+        trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
+
+
+def _spawns(trainer: Any) -> bool:
+    """Such a strategy pickles the trainer. Its processes find their models themselves."""
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"

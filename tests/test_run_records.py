@@ -1,0 +1,185 @@
+"""What `sooner run` says and keeps of real scripts: sweeps, threads, signals and notebooks."""
+
+import json
+import os
+import re
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from launching import START, sooner_run, write
+
+from sooner.cli import main
+from sooner.records import store
+from sooner.records.record import Record
+
+EPOCHS = """
+    model = convolutional()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    for _ in range(int(sys.argv[2])):
+        print(f"score={-classify(model, optimizer, 10):.4f}")
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def records():
+    return list(store.newest(None, pytest.fail))
+
+
+def line(start, result):
+    (found,) = re.findall(rf"(?m)^  {start}: (.*)", result.stderr)
+    return found
+
+
+def test_a_record_holds_the_run_and_no_secret(cache_folder):
+    write("""
+        import os
+        model = named("Model")
+        optimizer = sgd(model)
+        for _ in range(3):
+            print("acc", train(model, optimizer, 1), os.environ["SOONER_RETUNE"])
+    """)
+    options = ["--json", "run.json", "--score", r"acc (\S+)", "--goal", "min", "--retune"]
+    arguments = ["--rate", "0.5", "--name", "hunter2", "--token", "12345", "db=hunter2"]
+    result = sooner_run(*options, "train.py", *arguments, API_KEY="hunter2")
+    losses = [float(loss) for loss in re.findall(r"acc (\S+) 1", result.stdout)]
+    (record,) = records()
+    assert record == Record.from_json(Path("run.json").read_bytes())
+    assert (record.status, record.updates, record.score) == ("finished", 3, losses[-1])
+    assert [point.loss for point in record.curve] == pytest.approx(losses, rel=1e-4)
+    assert [(score.update, score.value) for score in record.scores] == list(enumerate(losses, 1))
+    assert [(network.name, network.parameters) for network in record.networks] == [("Model", 6)]
+    assert record.arguments[:3] == ["--rate", "0.5", "--name"]
+    for path in (Path("run.json"), *store.folder().iterdir()):
+        assert not re.search(r'hunter2|"12345"|acc ', path.read_text())
+        assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(store.folder().stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    ("end", "status"), [("os.kill(os.getpid(), 15)", "unfinished"), ("1 / 0", "failed")]
+)
+def test_a_run_that_is_cut_off_has_named_its_algorithm_and_left_its_record(end, status):
+    write(EPOCHS + f"    import os; {end}")
+    result = sooner_run("--level", "fast", "--score", "score=(.*)", "train.py", "--epochs", "2")
+    assert result.returncode == (1 if status == "failed" else -signal.SIGTERM)
+    assert re.match("sooner: from here on Sequential trains with .*muon", result.stderr)
+    (record,) = records()
+    assert (record.status, "muon" in record.changing, bool(record.curve)) == (status, True, True)
+
+
+def test_recording_can_be_turned_off_and_never_ends_a_run(cache_folder):
+    write("print(train(model := named('Model'), sgd(model)))")
+    assert sooner_run("train.py", SOONER_RECORD="0").returncode == 0
+    assert not store.folder().exists()
+    result = sooner_run("train.py", SOONER_CACHE_DIR=os.path.abspath("train.py"))
+    assert (result.returncode, result.stderr.count("record cannot be written")) == (0, 1)
+
+
+def test_the_second_run_is_advised_from_the_first(capsys):
+    write(EPOCHS)
+    words = ["--score", "score=(.*)", "--goal", "max", "train.py", "--epochs", "6"]
+    assert 'level "fast"' in line("Next", safe := sooner_run(*words))
+    assert "Measured" not in safe.stderr
+    fast = sooner_run("--level", "fast", *words)
+    target, *_ = re.findall("score=(.*)", safe.stdout)[::-1]
+    scores = [float(score) for score in re.findall("score=(.*)", fast.stdout)]
+    epoch = 1 + next(i for i in range(6) if min(scores[i:]) >= float(target))
+    assert f"final score of {float(target):.4g}" in line("Measured", fast)
+    assert f"at update {10 * epoch}, after" in line("Measured", fast)
+    assert main(["history", "train.py"]) == 0
+    assert line("Measured", fast) in capsys.readouterr().out
+
+
+def test_every_trial_of_a_sweep_gets_the_same_algorithm_and_one_summary():
+    write("""
+        for trial in range(10):
+            torch.manual_seed(0)
+            model = convolutional()
+            print(classify(model, torch.optim.AdamW(model.parameters()), 3))
+    """)
+    result = sooner_run("--level", "fast", "train.py")
+    losses = result.stdout.split()
+    assert (len(losses), len(set(losses))) == (10, 1)
+    assert "sooner boosted Sequential (10 models):" in result.stderr
+    assert [result.stderr.count(text) for text in ("Gain:", "from here on")] == [1, 1]
+    assert sum(n.copies for n in records()[0].networks if "muon" in n.changing) == 10
+
+
+def test_networks_are_found_without_a_look_at_the_heap():
+    write("""
+        scans = ("gc.get_objects", "gc.get_referrers")
+        sys.addaudithook(lambda event, _: event in scans and print(event))
+        for trial in range(2):
+            encoder, head = named("Encoder"), named("Head")
+            train(None, sgd(encoder, head), call=lambda x: head(encoder(x)))
+    """)
+    result = sooner_run("train.py")
+    assert result.stdout == ""
+    assert "sooner boosted Encoder and Head (2 models):" in result.stderr
+
+
+def test_a_loop_with_an_optimizer_class_of_its_own_is_boosted_and_recorded():
+    write("""
+        class Descent:
+            def __init__(self, model):
+                self.weights = list(model.parameters())
+            def zero_grad(self):
+                for weight in self.weights:
+                    weight.grad = None
+            def step(self):
+                for weight in self.weights:
+                    weight.data -= 0.1 * weight.grad
+
+        print(train(model := named("Model"), Descent(model), 20))
+    """)
+    result = sooner_run("--level", "fast", "train.py")
+    assert result.stdout == sooner_run("--level", "O0", "train.py").stdout != ""
+    assert 'gets only the methods of level "safe"' in result.stderr
+    assert "sooner boosted Model:" in result.stderr
+    assert records()[0].curve[-1].loss == pytest.approx(float(result.stdout), rel=1e-4)
+
+
+def test_a_loop_without_a_module_is_told_early():
+    write("""
+        weight = torch.ones(2, requires_grad=True)
+        for step in range(8):
+            weight.square().sum().backward()
+            print(step, file=sys.stderr)
+    """)
+    lines = sooner_run("train.py").stderr.splitlines()
+    assert lines[2].startswith("sooner: nothing is boosted, since the loop calls no torch module")
+    assert len(lines) == 9
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs sh")
+def test_any_command_reaches_the_script_that_it_starts():
+    write("import os, sys; print(sys.argv[1:], 'sooner.script.start' in sys.modules)", start="")
+    Path("launch").write_text(f'#!/bin/sh\nshift\n"{sys.executable}" "$@"\nexit 3')
+    Path("launch").chmod(0o700)
+    command = [sys.executable, "-m", "sooner", "run", "launch", "now", "train.py", "$(a) b"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (3, "['$(a) b'] True\n")
+
+
+@pytest.mark.parametrize("first", ["", "%load_ext sooner\n%sooner --level fast"])
+def test_a_notebook_is_boosted(first):
+    pytest.importorskip("nbformat")
+    sources = [first, START, "model = named('Model'); optimizer = sgd(model)"]
+    sources += ["train(model, optimizer, 4)", "train(model, optimizer, 5)"]
+    cell = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
+    cells = [cell | {"source": source} for source in sources]
+    notebook = {"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
+    Path("train.ipynb").write_text(json.dumps(notebook))
+    result = sooner_run("train.ipynb", IPYTHONDIR=os.getcwd())
+    expected = [("fast", 5), ("fast", 4)] if first else [("safe", 9)]
+    assert [(record.level, record.updates) for record in records()] == expected, result
+    assert result.stderr.count("sooner boosted Model:") == len(expected)
