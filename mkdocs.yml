@@ -8,6 +8,7 @@ nav:
       - run.md
       - guide.md
       - summary.md
+      - history.md
       - compare.md
       - fine-tuning.md
       - trainers.md

@@ -11,6 +11,8 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from support import SLOW_IMPORTS
+
 START = """
 import sys, torch
 from torch import nn
@@ -94,7 +96,7 @@ def _child(words, folder, environment, streams):
 
 def sooner_run(*words, **variables):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "sooner._boost"])
+    context.set_forkserver_preload(SLOW_IMPORTS)
     with tempfile.TemporaryDirectory() as streams:
         arguments = (words, os.getcwd(), os.environ | variables, streams)
         (process := context.Process(target=_child, args=arguments)).start()

@@ -68,7 +68,8 @@ def commands():
 def test_commands_run(words, tmp_path, monkeypatch, capsys):
     """On the example's task, and cut short by a later flag. test_run.py runs scripts."""
     arguments = make_parser().parse_args(words)
-    if arguments.command == "run" or getattr(arguments, "score", None):
+    is_script = arguments.command == "explain" and ":" not in words[1]
+    if arguments.command in ("run", "history") or is_script or getattr(arguments, "score", None):
         assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
         return
     monkeypatch.chdir(tmp_path)

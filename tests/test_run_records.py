@@ -87,7 +87,8 @@ def test_recording_can_be_turned_off_and_never_ends_a_run(cache_folder):
 def test_the_second_run_is_advised_from_the_first(capsys):
     write(EPOCHS)
     words = ["--score", "score=(.*)", "--goal", "max", "train.py", "--epochs", "6"]
-    assert 'level "fast"' in line("Next", safe := sooner_run(*words))
+    safe = sooner_run(*words)
+    assert 'level "fast"' in line("Next", safe)
     assert "Measured" not in safe.stderr
     fast = sooner_run("--level", "fast", *words)
     target, *_ = re.findall("score=(.*)", safe.stdout)[::-1]
@@ -180,6 +181,35 @@ def test_a_notebook_is_boosted(first):
     notebook = {"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
     Path("train.ipynb").write_text(json.dumps(notebook))
     result = sooner_run("train.ipynb", IPYTHONDIR=os.getcwd())
-    expected = [("fast", 5), ("fast", 4)] if first else [("safe", 9)]
-    assert [(record.level, record.updates) for record in records()] == expected, result
-    assert result.stderr.count("sooner boosted Model:") == len(expected)
+    assert [(r.level, r.updates) for r in records()] == [("fast" if first else "safe", 9)]
+    assert re.findall("(?m)^sooner.*", result.stderr) == ["sooner boosted Model:"]
+
+
+def test_each_cell_that_trains_gets_its_summary():
+    pytest.importorskip("IPython")
+    write("""
+        from IPython import InteractiveShell
+        shell = InteractiveShell.instance(user_ns=dict(globals()))
+        shell.run_cell("%load_ext sooner")
+        shell.run_cell("model = named('First'); optimizer = sgd(model)")
+        shell.run_cell("train(model, optimizer, 4)")
+        shell.run_cell("train(model, optimizer, 5)")
+        shell.run_cell("%unload_ext sooner")
+        shell.run_cell("model = named('Second'); train(model, sgd(model))")
+    """)
+    result = sooner_run("train.py", IPYTHONDIR=os.getcwd())
+    assert [record.updates for record in records() if record.networks] == [5, 4]
+    assert re.findall("sooner boosted (.*):", result.stderr) == ["First", "First"]
+
+
+def test_only_a_jobs_own_model_is_left_to_the_job():
+    write("""
+        from sooner import ft
+        optimizer = sgd(model := named("InJob"))
+        job = ft.Job(model, optimizer, torch.utils.data.DataLoader(torch.ones(4, 2)))
+        model(torch.ones(2))
+        train(other := named("Other"), sgd(other))
+    """)
+    result = sooner_run("train.py")
+    assert "InJob is left as it is: a job" in result.stderr
+    assert "sooner boosted Other:" in result.stderr

@@ -38,7 +38,11 @@ class _Extension:
             os.environ[run.RETUNE] = "1"
         names = self._shell.user_ns
         name = names.get("__vsc_ipynb_file__") or names.get("__session__") or names.get("__file__")
-        return run.settings_for(arguments, Command(script_named(str(name or "notebook")), []))
+        command, outer = (
+            Command(script_named(str(name or "notebook")), []),
+            Settings.of_this_process(),
+        )
+        return run.settings_for(arguments, command, outer.folder if outer else "")
 
     def _take(self, discovery: "Discovery") -> None:
         from torch.optim import Optimizer

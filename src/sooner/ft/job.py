@@ -1,6 +1,7 @@
 """A training loop whose steps are transactions."""
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ from sooner.optim.optimizers import require_optimizer
 from sooner.profile.randomness import is_generator
 
 _NAN_POLICIES = ("stop", "skip")
+# `sooner run` leaves their models alone.
+job_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class Job:
@@ -76,6 +79,7 @@ class Job:
         every, keep = whole_number("every", every, minimum=1), whole_number("keep", keep, minimum=1)
         self._cluster = cluster = clusters.current or Cluster()
         self.model, self.optimizer = model, optimizer
+        job_optimizers.add(optimizer)
         replica = Replica(model, optimizer, {} if state is None else state)
         self.state: dict[str, Any] = replica.setup.state
         syncs = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())

@@ -164,6 +164,7 @@ class Journal:
     def _start_anew(self) -> None:
         self._dropped, self._notes, self._recorder, self._listener = [], {}, None, None
         self.meter.restart()
+        self.meter.launched = None
 
     def _hand_over(self, recorder: Recorder) -> None:
         record = recorder.record

@@ -66,7 +66,7 @@ class Session:
                 self.leave_alone(name, "it shares weights with a model that is boosted already")
         elif any(map(runtime_of, optimizers)) or any(map(runtime_of, model.modules())):
             self.leave_alone(name, "the script calls boost itself")
-        elif "sooner.ft.job" in sys.modules:
+        elif any(map(_is_in_job, optimizers)):
             self.leave_alone(name, "a job of sooner.ft has to call boost itself")
         else:
             with self.boosting(name):
@@ -125,6 +125,10 @@ class Session:
 
     def leave_alone(self, name: str, reason: str) -> None:
         self.note(f"{name} is left as it is: {reason.removesuffix('.')}")
+
+
+def _is_in_job(optimizer: Optimizer) -> bool:
+    return optimizer in getattr(sys.modules.get("sooner.ft.job"), "job_optimizers", ())
 
 
 def require_usable(options: dict[str, Any]) -> None:
