@@ -1,5 +1,6 @@
 """Approximate orthogonalization by Newton-Schulz iteration, as in Muon (Jordan et al., 2024)."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -32,43 +33,49 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 def orthogonalize_together(stacks: Sequence[Tensor], spare_flops: float) -> list[Tensor]:
     """`orthogonalize` for stacks of matrices, with one iteration for those of similar shapes.
 
-    They are padded with zeros, which stay zero and change no other entry. `spare_flops` is the
-    arithmetic on padding that saving one iteration's operator calls is worth.
+    A stack's third and later axes are its columns. The matrices are padded with zeros, which stay
+    zero and change no other entry. `spare_flops` is the arithmetic on padding that saving one
+    iteration's operator calls is worth.
     """
-    is_tall = [stack.shape[1] > stack.shape[2] for stack in stacks]
-    wide = [stack.mT if tall else stack for stack, tall in zip(stacks, is_tall, strict=True)]
-    buckets: list[list[int]] = []
+    results, buckets = list(stacks), list[list[int]]()
 
     def flops(members: list[int]) -> int:
-        count, rows, columns = _padded_shape([wide[index] for index in members])
+        count, rows, columns = _padded_shape([stacks[index] for index in members])
         return count * orthogonalization_flops(rows, columns)
 
-    for index in sorted(range(len(wide)), key=lambda i: (wide[i].itemsize, wide[i].shape[1:])):
+    for index in sorted(range(len(stacks)), key=lambda i: (stacks[i].itemsize, _sides(stacks[i]))):
         last = buckets[-1] if buckets else []
-        fits = bool(last) and wide[last[0]].dtype == wide[index].dtype
+        fits = bool(last) and stacks[last[0]].dtype == stacks[index].dtype
         if fits and flops([*last, index]) - flops(last) - flops([index]) <= spare_flops:
             last.append(index)
         else:
             buckets.append([index])
     for bucket in buckets:
-        results = _orthogonalize_padded([wide[index] for index in bucket])
-        for index, result in zip(bucket, results, strict=True):
-            wide[index] = result
-    return [stack.mT if tall else stack for stack, tall in zip(wide, is_tall, strict=True)]
+        done = _orthogonalize_padded([stacks[index] for index in bucket])
+        for index, result in zip(bucket, done, strict=True):
+            results[index] = result
+    return results
+
+
+def _sides(stack: Tensor) -> list[int]:
+    return sorted((stack.shape[1], math.prod(stack.shape[2:])))
 
 
 def _padded_shape(stacks: list[Tensor]) -> tuple[int, int, int]:
-    counts, rows, columns = zip(*(stack.shape for stack in stacks), strict=True)
-    return sum(counts), max(rows), max(columns)
+    short, long = zip(*map(_sides, stacks), strict=True)
+    return sum(map(len, stacks)), max(short), max(long)
 
 
 def _orthogonalize_padded(stacks: list[Tensor]) -> list[Tensor]:
+    def corner(part: Tensor, stack: Tensor) -> Tensor:
+        rows, columns = stack.shape[1], math.prod(stack.shape[2:])
+        return (part.mT if rows > columns else part)[:, :rows, :columns].view(stack.shape)
+
     def corners(padded: Tensor) -> list[Tensor]:
-        parts = padded.split([len(stack) for stack in stacks])
-        return [p.as_strided(s.shape, p.stride()) for p, s in zip(parts, stacks, strict=True)]
+        return list(map(corner, padded.split([len(stack) for stack in stacks]), stacks))
 
     if len(stacks) == 1:
-        return [orthogonalize(stacks[0])]
+        return [orthogonalize(stacks[0].flatten(2)).view(stacks[0].shape)]
     padded = stacks[0].new_zeros(_padded_shape(stacks))
     torch._foreach_copy_(corners(padded), stacks)
     return corners(orthogonalize(padded))

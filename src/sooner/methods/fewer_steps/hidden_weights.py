@@ -1,8 +1,9 @@
 """The weights that Muon takes, and its steps for them, in few operator calls."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,19 +51,33 @@ class Stack:
     parameters: list[Tensor]
     weight: Weight
 
+    @property
+    def size(self) -> int:
+        return len(self.parameters) * self.parameters[0].numel()
+
+    def view_of(self, memory: Tensor) -> Tensor:
+        """In the parameters' own layout, without which a GPU's foreach kernels go one by one."""
+        first = self.parameters[0]
+        order = sorted(range(first.dim()), key=first.stride, reverse=True)
+        stacked = memory.view(-1, *(first.shape[axis] for axis in order))
+        return stacked.permute(0, *(order.index(axis) + 1 for axis in range(first.dim())))
+
+    def new_empty(self, dtype: torch.dtype) -> Tensor:
+        return self.view_of(torch.empty(self.size, dtype=dtype, device=self.parameters[0].device))
+
     def own_parts(self, stacked: Tensor) -> list[Tensor]:
         pairs = zip(self.parameters, stacked.unbind(), strict=True)
         return [local(laid_out_like(parameter, tensor)) for parameter, tensor in pairs]
 
 
 def batches_of(parameters: list[Tensor], roles: Mapping[Tensor, Weight]) -> Iterator[list[Stack]]:
-    """Each is on one device, and small enough to be copied a few times."""
+    """Each has one device and dtype, and is small enough to be copied a few times."""
     alike: dict[Any, dict[Any, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for p in parameters:
         role = roles[p]
         kind = (role.output_axis, role.blocks, role.is_normalized)
-        alike[p.device][p.shape, p.dtype, kind].append(p)
-    for device, kinds in alike.items():
+        alike[p.device, p.dtype][p.shape, kind].append(p)
+    for (device, _), kinds in alike.items():
         most = _CPU_BATCH_ELEMENTS if device.type == "cpu" else _GPU_BATCH_ELEMENTS
         batch: list[Stack] = []
         room = most
@@ -98,7 +113,7 @@ def _orthogonalize_along(stacked: list[Tensor], cuts: Mapping[int, tuple[int, in
     matrices, shapes = [], []
     for index, (axis, blocks) in cuts.items():
         by_slice = stacked[index].transpose(1, 2) if axis else stacked[index]
-        matrices.append(by_slice.reshape(len(by_slice) * blocks, by_slice.shape[1] // blocks, -1))
+        matrices.append(by_slice.reshape(len(by_slice) * blocks, -1, *by_slice.shape[2:]))
         shapes.append(by_slice.shape)
     spare_flops = _CPU_SPARE_FLOPS if stacked[0].is_cpu else _GPU_SPARE_FLOPS
     results = orthogonalize_together(matrices, spare_flops)
@@ -107,19 +122,40 @@ def _orthogonalize_along(stacked: list[Tensor], cuts: Mapping[int, tuple[int, in
         stacked[index] = by_slice.transpose(1, 2) if axis else by_slice
 
 
-def turning_steps(parameters: list[Tensor], directions: Tensor, angle: float) -> Tensor:
-    """What moves each weight by `angle` times its norm, and keeps that norm.
+def members(stacked: Iterable[Tensor]) -> list[Tensor]:
+    return [member for stack in stacked for member in stack.unbind()]
+
+
+@functools.lru_cache(64)
+def _owners_of_rows(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Tensors of these sizes, end to end, are cut into equal rows. Says whose each row is."""
+    rows = torch.tensor(sizes, device="cpu") // math.gcd(*sizes)
+    return torch.repeat_interleave(rows).to(device)
+
+
+def turning_steps(stacks: list[Stack], directions: list[Tensor], angle: float) -> list[Tensor]:
+    """For each stack: what moves each weight by `angle` times its norm, and keeps that norm.
 
     Behind a norm only a weight's direction counts, so this rate means the same in every layer.
     """
-    axes, tiny = tuple(range(1, directions.dim())), torch.finfo(directions.dtype).tiny
+    parameters = [whole(p) for stack in stacks for p in stack.parameters]
+    sizes, tiny = tuple(p.numel() for p in parameters), torch.finfo(parameters[0].dtype).tiny
+    owners = _owners_of_rows(sizes, parameters[0].device)
 
-    def norms(stacked: Tensor) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(stacked, dim=axes, keepdim=True)
-        return lengths
+    def new_rows() -> tuple[Tensor, list[Tensor]]:
+        memory = parameters[0].new_empty(sum(sizes))
+        parts = memory.split([stack.size for stack in stacks])
+        return memory.view(len(owners), -1), list(map(Stack.view_of, stacks, parts))
 
-    weights = torch.stack([whole(weight) for weight in parameters])
-    radii = norms(weights)
-    radii.add_(radii == 0)  # a weight that starts at zero must be able to leave it
-    turned = weights.addcmul(directions / norms(directions).clamp_min(tiny), radii, value=angle)
-    return turned.div_(norms(turned).clamp_min(tiny)).mul_(radii).sub_(weights)
+    def norms(stacked: list[Tensor]) -> Tensor:
+        return torch.stack(torch._foreach_norm(members(stacked)))
+
+    (weights, stacked_weights), (rows, steps) = new_rows(), new_rows()
+    torch._foreach_copy_(members(stacked_weights), parameters)
+    torch._foreach_copy_(steps, directions)
+    radii, lengths = norms(stacked_weights + steps).chunk(2)
+    radii = radii + (radii == 0)  # a weight that starts at zero must be able to leave it
+    rows.div_(lengths.clamp_min(tiny)[owners, None])
+    torch.addcmul(weights, rows, radii[owners, None], value=angle, out=rows)
+    rows.mul_((radii / norms(steps).clamp_min(tiny))[owners, None]).sub_(weights)
+    return steps

@@ -17,6 +17,7 @@ from sooner.methods.fewer_steps.hidden_weights import (
     batches_of,
     hidden_weights,
     matrix_shape,
+    members,
     orthogonalized,
     turning_steps,
 )
@@ -149,18 +150,27 @@ class Muon(InsideOptimizer):
         if not learning_rate:
             return
         sign = 1 if group["maximize"] else -1
-        share, steps, decaying = sign * min(1, learning_rate / peak), [], []
-        for stack, direction in zip(stacks, directions, strict=True):
-            rows, columns = matrix_shape(stack.parameters[0], stack.weight)
-            if stack.weight.is_normalized and not self._is_pretrained:
-                angle = share * self._peak_turn()
-                steps += stack.own_parts(turning_steps(stack.parameters, direction, angle))
+        share, decaying = sign * min(1, learning_rate / peak), []
+        turning = [
+            i for i, s in enumerate(stacks) if s.weight.is_normalized and not self._is_pretrained
+        ]
+        turned = {}
+        if turning:
+            chosen = [stacks[i] for i in turning], [directions[i] for i in turning]
+            angle = share * self._peak_turn()
+            turned = dict(zip(turning, turning_steps(*chosen, angle), strict=True))
+        steps = []
+        for index, (stack, direction) in enumerate(zip(stacks, directions, strict=True)):
+            if index in turned:
+                steps += stack.own_parts(turned[index])
                 continue
+            rows, columns = matrix_shape(stack.parameters[0], stack.weight)
             if self.rate is None and self._is_pretrained and isinstance(self._optimizer, Adam):
                 size = sign * learning_rate * _ADAM_STEP * math.sqrt(max(rows, columns))
             else:
                 size = share * self._peak_rate(_RATE) * math.sqrt(max(1, rows / columns))
-            steps += stack.own_parts(direction.mul_(size))
+            step = stack.new_empty(stack.parameters[0].dtype).copy_(direction)
+            steps += stack.own_parts(step.mul_(size))
             decaying += stack.parameters
         if decaying and group["weight_decay"]:
             kept = (1 - learning_rate * group["weight_decay"]) ** self.interval
@@ -180,16 +190,9 @@ class Muon(InsideOptimizer):
         return list(signs)
 
     def _directions(self, stacks: list[Stack], momenta: Sequence[Tensor]) -> list[Tensor]:
-        remaining = map(whole, momenta)
-        stacked = [
-            torch.stack([next(remaining) for _ in stack.parameters]).to(
-                self._dtype_for(stack.parameters[0], stack.weight)
-            )
-            for stack in stacks
-        ]
-        results = orthogonalized(stacked, [stack.weight for stack in stacks])
-        pairs = zip(results, stacks, strict=True)
-        return [result.to(stack.parameters[0].dtype).contiguous() for result, stack in pairs]
+        stacked = [s.new_empty(self._dtype_for(s.parameters[0], s.weight)) for s in stacks]
+        torch._foreach_copy_(members(stacked), list(map(whole, momenta)))
+        return orthogonalized(stacked, [stack.weight for stack in stacks])
 
     def _peak_turn(self) -> float:
         turn = self._peak_rate(_NORMALIZED_RATE)
