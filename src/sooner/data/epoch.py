@@ -55,7 +55,7 @@ class Epoch:
         if self._is_random and torch.default_generator.initial_seed() != self._loops_seed:
             return "the loop sets the seed during an epoch"
         if self._is_random and self._seed is None:
-            self._seed = int(torch.randint(2**62, ()))
+            self._seed = int(torch.randint(2**62, (), device="cpu"))
         return None
 
     def load(self) -> Any:

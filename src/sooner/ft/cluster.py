@@ -65,9 +65,12 @@ class Cluster:
         if self.size == 1:
             return None
         # `get_backend` says "undefined" for a group that was made without naming one.
-        has_cpu = "cpu:" in dist.get_backend_config()
-        device = CPU if has_cpu else torch.device("cuda", torch.cuda.current_device())
-        return Collectives(dist.group.WORLD, device)
+        config = dist.get_backend_config()
+        if "cpu:" in config:
+            return Collectives(dist.group.WORLD, CPU)
+        kind = config.partition(":")[0]
+        index = torch.get_device_module(kind).current_device()
+        return Collectives(dist.group.WORLD, torch.device(kind, index))
 
     def regroup(self) -> None:
         """Returns once every rank has a live worker, in a new process group."""

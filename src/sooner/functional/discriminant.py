@@ -6,13 +6,19 @@ from torch import Tensor
 _LEAST_RIDGE = 0.01
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Apple's GPUs have no float64, nor have some of Intel's."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 def class_moments(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     """One matrix that adds up over batches. It has a column for each feature, and one of ones.
 
     Its first rows are the features' products with those, and the rest each class's sums.
     """
-    rows = torch.cat([features, features.new_ones(len(features), 1)], 1).double()
-    sums = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows)
+    rows = torch.cat([features, features.new_ones(len(features), 1)], 1)
+    rows = rows.to(float64_device(rows.device)).double()
+    sums = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels.to(rows.device), rows)
     return torch.cat([rows[:, :-1].T @ rows, sums])
 
 

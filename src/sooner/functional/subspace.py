@@ -50,5 +50,6 @@ def bfgs_inverse(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
     curvature = change @ step
     if not curvature > _LEAST_CURVATURE:
         return inverse
-    v = torch.eye(len(step), dtype=step.dtype) - torch.outer(change, step) / curvature
+    identity = torch.eye(len(step), dtype=step.dtype, device=step.device)
+    v = identity - torch.outer(change, step) / curvature
     return v.T @ inverse @ v + torch.outer(step, step) / curvature

@@ -172,7 +172,10 @@ class Part:
             self.verify(name)
         with _reading(self.folder):
             entries = {name: self.entries[name] for name in names}
-        tensors = {n: torch.empty(e.size, dtype=e.properties.dtype) for n, e in entries.items()}
+        tensors = {
+            n: torch.empty(e.size, dtype=e.properties.dtype, device="cpu")
+            for n, e in entries.items()
+        }
         load_into(tensors, Reader(self.folder), self.folder)
         return list(tensors.values())
 

@@ -119,9 +119,7 @@ def broadcast_state(collectives: Collectives, source: int, state: Any, *, keeps:
         if size:
             collectives.broadcast(raw, source)
         if keeps:
-            flat = (
-                raw.cpu().view(bucket[0].dtype) if size else torch.empty(0, dtype=bucket[0].dtype)
-            )
+            flat = raw.cpu().view(bucket[0].dtype) if size else raw[:0].to("cpu", bucket[0].dtype)
             pieces = pieces_of(flat, bucket)
             is_shared = len(bucket) > 1 or collectives.rank == source
             received.update(

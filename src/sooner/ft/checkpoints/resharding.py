@@ -82,7 +82,7 @@ def read(parts: Sequence[Part], nearest: Part, counterparts: Counterparts) -> An
         targets[name] = (
             torch.empty_like(like, dtype=dtype)
             if like is not None and is_cut
-            else torch.empty(whole, dtype=dtype)
+            else torch.empty(whole, dtype=dtype, device="cpu")
         )
     files.load_into(targets, _Reader(nearest.folder.parent, merged, parts), nearest.folder)
     return join(skeleton, (local(target).cpu() for target in targets.values()))

@@ -87,7 +87,7 @@ def rebuilt_sampler(facts: Mapping[str, Any], rank: int, size: int) -> BatchSamp
     if facts["sampler"] not in _REBUILDABLE:
         return None
     samples: Any = range(facts["dataset length"])
-    generator = torch.Generator() if facts.get("own generator") else None
+    generator = torch.Generator(torch.get_default_device()) if facts.get("own generator") else None
     sampler: Any = RandomSampler(samples, generator=generator) if facts["shuffle"] else samples
     if facts["sampler"] == DISTRIBUTED:
         options = (facts["shuffle"], facts["sampler seed"], facts["sampler drop_last"])

@@ -85,7 +85,9 @@ def indexed_steps(
                 batch_size=None,
                 sampler=itertools.chain([first], rest),
                 collate_fn=_unchanged,
-                generator=torch.Generator().manual_seed(mix(plan["seeds"][rank], rank, epoch)),
+                generator=torch.Generator(torch.get_default_device()).manual_seed(
+                    mix(plan["seeds"][rank], rank, epoch)
+                ),
                 **worker_options(loader, is_wrapped=True),
             )
 

@@ -74,7 +74,7 @@ class Stream:
             loader.batch_size,
             collate_fn=loader.collate_fn,
             drop_last=loader.drop_last,
-            generator=torch.Generator(),
+            generator=torch.Generator(torch.get_default_device()),
             **worker_options(loader, is_wrapped=False),
         )
 

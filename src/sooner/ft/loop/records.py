@@ -44,7 +44,7 @@ class Record:
         )
         sent = self.own_state[:room]
         padding = sent.new_zeros(room - len(sent) + -room % 8)
-        message = torch.cat([torch.tensor(numbers).view(torch.uint8), sent, padding])
+        message = torch.cat([torch.tensor(numbers, device="cpu").view(torch.uint8), sent, padding])
         records, longest = [], 0
         for row in collectives.all_gather(message.to(collectives.device), meanwhile):
             head, body = row.cpu().split([8 * _NUMBERS, len(row) - 8 * _NUMBERS])

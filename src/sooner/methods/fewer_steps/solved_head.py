@@ -11,7 +11,7 @@ from torch.optim import Adam, Optimizer
 
 from sooner._torch_private import never_compiled
 from sooner.errors import ConfigError, real_number, whole_number
-from sooner.functional.discriminant import class_moments, discriminant
+from sooner.functional.discriminant import class_moments, discriminant, float64_device
 from sooner.methods.fewer_steps.base import RuleBased
 from sooner.methods.fewer_steps.light_body import in_evaluation_mode, lower_layers
 from sooner.optim.optimizers import innermost
@@ -183,7 +183,7 @@ class SolvedHead(RuleBased):
         if not (len(gradient) and gradient.isfinite().all()):  # such a step is skipped
             return
         labels, expected = gradient.argmin(1), logits.softmax(1)
-        expected[torch.arange(len(labels)), labels] -= 1
+        expected[torch.arange(len(labels), device=labels.device), labels] -= 1
         # A batch that is already right leaves only rounding to compare.
         if expected.abs().max() > _TOLERANCE:
             error = gradient / gradient.norm() - expected / expected.norm()
@@ -209,9 +209,10 @@ class SolvedHead(RuleBased):
             return self.step_back(reason)
         classes, width = self._head.weight.shape
         if new is None:
-            new = self._head.weight.new_zeros(width + classes, width + 1, dtype=torch.float64)
+            device = float64_device(self._head.weight.device)
+            new = torch.zeros(width + classes, width + 1, dtype=torch.float64, device=device)
         if collectives is not None:
-            collectives.sum(new)
+            new = collectives.sum(new.to(collectives.device)).to(new.device)
         share = new[width:, -1].sum() / (_MEMORY_EXAMPLES * classes)
         kept = 1 - share.clamp(max=1 / _MEMORY_UPDATES)
         self._moments = new if self._moments is None else new + kept * self._moments.to(new)
@@ -225,8 +226,8 @@ class SolvedHead(RuleBased):
         moments = self._moments if self.applied else None
         if moments is not None and moments[self._head.in_features :, -1].sum() >= 2:
             weight, bias = discriminant(moments, self.scale)
-            self._head.weight.copy_(weight)
-            self._head.bias.copy_(bias)
+            self._head.weight.copy_(weight.to(self._head.weight.dtype))
+            self._head.bias.copy_(bias.to(self._head.bias.dtype))
         if not self._is_solving:
             self._moments = None
             self._installed.close()

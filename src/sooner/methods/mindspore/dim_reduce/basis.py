@@ -84,7 +84,7 @@ def _digest(files: Sequence[Path], shapes: Shapes, n_components: int) -> str:
 def build_basis(files: Sequence[Path], shapes: Shapes, n_components: int, path: Path) -> None:
     """Two passes over the snapshots: one for their Gram matrix, and one for the directions."""
     length = sum(map(math.prod, shapes.values()))
-    gram = torch.zeros(len(files), len(files), dtype=torch.float64)
+    gram = torch.zeros(len(files), len(files), dtype=torch.float64, device="cpu")
     for _, rows in _centred_pieces(files, shapes, length):
         gram.addmm_(rows, rows.T)
     weights = component_weights(gram, n_components)
@@ -102,7 +102,7 @@ def build_basis(files: Sequence[Path], shapes: Shapes, n_components: int, path: 
 def _centred_pieces(
     files: Sequence[Path], shapes: Shapes, length: int
 ) -> Iterator[tuple[int, Tensor]]:
-    block = torch.empty(len(files), min(length, _BLOCK_ELEMENTS // len(files)))
+    block = torch.empty(len(files), min(length, _BLOCK_ELEMENTS // len(files)), device="cpu")
     width = max(1, _PIECE_ELEMENTS // len(files))
     for start in range(0, length, block.shape[1]):
         columns = block[:, : length - start]
@@ -129,7 +129,7 @@ def _open_basis(path: Path, n_components: int, length: int) -> Tensor:
         )
     # Two rows tell a basis from some other matrix, without the whole file being read.
     rows = basis[: min(2, n_components)].float()
-    if not (rows @ rows.T - torch.eye(len(rows))).abs().max() < _ORTHONORMAL_WITHIN:
+    if not (rows @ rows.T - torch.eye(len(rows), device="cpu")).abs().max() < _ORTHONORMAL_WITHIN:
         raise ConfigError(
             f"The rows of {str(path)!r} are not orthonormal. Delete it, and give weight_load_dir "
             "to build a basis."

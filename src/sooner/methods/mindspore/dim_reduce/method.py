@@ -86,10 +86,10 @@ class DimReduce(Method):
         self._basis = find_basis(shapes, size, self._path, self._folder, self._timeout).float()
         sample = self._basis[:, :: max(1, self._basis.shape[1] // _SAMPLED_COLUMNS)]
         self._basis_id = hashlib.sha256(sample.contiguous().numpy().tobytes()).hexdigest()[:12]
-        self.inverse_hessian = torch.eye(size, dtype=torch.float64)
-        self._last_step = torch.zeros(size, dtype=torch.float64)
+        self.inverse_hessian = torch.eye(size, dtype=torch.float64, device="cpu")
+        self._last_step = self.inverse_hessian.new_zeros(size)
         self._last_gradient: Tensor | None = None
-        self._residual = torch.zeros(self._basis.shape[1])
+        self._residual = self._basis.new_zeros(self._basis.shape[1])
         self.step_size, self._accepted = 0.0, 0
         self._closure: Closure | None = None
         self._report()
