@@ -31,7 +31,7 @@ benchmark: .venv/rivals.ready
 
 # With the machine's own Python and torch. site-packages/ and images/ exist only in the pack.
 gpu:
-	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/site-packages" $(PYTHON) -m benchmarks.gpu \
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/site-packages$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON) -m benchmarks.gpu \
 		$(if $(wildcard images),--data images) $(ARGS)
 
 # The checkout, and what the usual GPU images lack. DATA names an image folder to take along.

@@ -1,10 +1,16 @@
+import os
+
 import pytest
+import simulated
 import torch
 
 from benchmarks.harness import Options
 from benchmarks.peers import import_peer
 from benchmarks.workloads import save_images
 from sooner.demo.data import load
+
+# They need a device. test_simulated_device.py runs them on the simulated one.
+collect_ignore = [] if "SOONER_TEST_DEVICE" in os.environ else ["gpu"]
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +65,15 @@ def options(tmp_path_factory):
     images = tmp_path_factory.mktemp("benchmark") / "images.pt"
     save_images(load(None), images)
     return Options(quick=True, compile=False, device="cpu", images=images)
+
+
+@pytest.fixture
+def simulation(monkeypatch):
+    """The counters and the settings of the simulated device."""
+    if not simulated.KIND:
+        pytest.skip("it needs the simulated device")
+    from simulated import runtime
+
+    monkeypatch.setattr(runtime, "settings", runtime.Settings())
+    monkeypatch.setattr(runtime.shared, "capacity", runtime.shared.capacity)
+    return runtime

@@ -19,3 +19,6 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: make test
+        env:
+          # The simulated GPU needs a CPU build of torch.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

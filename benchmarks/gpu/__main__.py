@@ -1,4 +1,4 @@
-"""Runs the device's tests, then times steps, then trains to a quality. It needs no network."""
+"""Tests and times sooner on a GPU, the most telling jobs first. It needs no network."""
 
 import argparse
 import math
@@ -20,15 +20,6 @@ from sooner.demo.data import DataError, load
 
 # What is kept back from the time limit for starting, and for ending the last job.
 _SPARE_SHARE = 0.08
-# What one workload's arms need to compile side by side.
-_CORES_EACH, _DEVICE_BYTES_EACH = 3, 15 * 2**30
-
-
-def _workloads_at_once(setting: Setting) -> int:
-    if setting.device == "cpu":
-        return 1
-    memory = torch.cuda.get_device_properties(0).total_memory
-    return max(1, min((os.cpu_count() or 1) // _CORES_EACH, memory // _DEVICE_BYTES_EACH))
 
 
 def main(words: list[str] | None = None) -> int:
@@ -57,18 +48,21 @@ def main(words: list[str] | None = None) -> int:
 
     # Otherwise each of the processes would start a compiler for every core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    import_once(setting.device)
-    session.test()
+    import_once()
     with tempfile.TemporaryDirectory() as folder:
-        session.time_steps(arguments.workloads, _workloads_at_once(setting), Path(folder) / "lock")
         save_images(data, images := Path(folder) / "images.pt")
-        session.train_to_quality(images, 8 if setting.toy else 4000)
+        left = session.run(session.stages(arguments.workloads, images, Path(folder) / "lock"))
 
     found = results.measurements
     print(results.setting, tables.step_table(found), tables.quality_table(found), sep="\n\n")
-    print(f"\nTests: {found['tests'].get('summary', 'failed')}. Saved in {results.path}")
+    passed = [f"{key}: {job['summary']}" for key, job in found.items() if "summary" in job]
+    print("", *passed, f"Saved in {results.path}", sep="\n")
+    if left:
+        print(f"The time is up. Run it again to go on with {', '.join(left)}.")
     if failures := tables.failures(found):
-        print("\nRun it again to retry these:", *failures, sep="\n  ", file=sys.stderr)
+        print(
+            "\nThese have failed, and are tried again last:", *failures, sep="\n  ", file=sys.stderr
+        )
     return 1 if failures else 0
 
 

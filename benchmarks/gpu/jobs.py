@@ -10,18 +10,21 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from sooner._system import die_with_parent
 
 Result = dict[str, Any]
 # It yields a result for each of its stages, and goes on only when it is asked for the next.
 Job = Callable[[], Iterator[Result]]
+OUT_OF_TIME = "it did not end in time"
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def import_once(device: str) -> None:
-    """An import may touch CUDA, which a forked process cannot then use."""
+def import_once() -> None:
+    """Where torch has CUDA, an import may touch it, and a forked process cannot then use it."""
     modules = ["torch._dynamo", "benchmarks.gpu.measurements", "benchmarks.gpu.peers"]
-    _CONTEXT.set_forkserver_preload(modules if device == "cpu" else [])
+    _CONTEXT.set_forkserver_preload([] if torch.version.cuda or torch.version.hip else modules)
 
 
 def _answer(job: Job, pipe: Connection) -> None:
@@ -56,7 +59,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         except (EOFError, ConnectionError):
             self._process.join()
             return {"error": f"its process ended with status {self._process.exitcode}"}
-        return {"error": "it did not end in its share of the time"}
+        return {"error": OUT_OF_TIME}
 
     def stop(self) -> None:
         if not self._is_stopped:

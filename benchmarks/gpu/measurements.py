@@ -25,7 +25,8 @@ from sooner.demo import training
 from sooner.demo.data import Split
 from sooner.demo.resnet import ResNet
 
-ARMS = ("plain", "tuned", "safe", "fast")
+# "Graphs" is level "safe" with CUDA graphs asked for, which no level chooses yet.
+ARMS = ("plain", "expert", "safe", "graphs", "fast")
 # Long enough for the autotuner to try every way of compiling.
 _LONG_RUN, _TOY_RUN = 10_000_000, 20
 _MOST_TUNING_STEPS = 1000
@@ -39,13 +40,13 @@ class Setting:
 
 
 class Trainer:
-    """The tuned arm has autocast, a fused optimizer, `torch.compile` and the usual switches."""
+    """The expert has autocast, a fused optimizer, `torch.compile` and the usual switches."""
 
     def __init__(self, workload: Workload, arm: str, setting: Setting, **options: Any) -> None:
-        self.device, is_tuned = setting.device, arm == "tuned"
+        self.device, is_expert = setting.device, arm == "expert"
         self.model = self.forward = workload.model.to(self.device).train()
         self.dtype = None
-        if is_tuned:
+        if is_expert:
             torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
             self.model.to(memory_format=torch.channels_last)
             self.forward = self.model if setting.toy else torch.compile(self.model)
@@ -53,11 +54,18 @@ class Trainer:
                 self.dtype = torch.bfloat16
             elif self.device == "cuda":
                 self.dtype = torch.float16
+            for weight in self.model.parameters() if self.dtype else ():
+                if not weight.requires_grad and weight.dim() > 1:
+                    weight.data = weight.data.to(self.dtype)
         self.scaler = torch.amp.GradScaler(self.device, enabled=self.dtype == torch.float16)
-        self.optimizer = workload.optimizer(self.model, workload.learning_rate, is_tuned or None)
+        self.optimizer = workload.optimizer(self.model, workload.learning_rate, is_expert or None)
         self.run = None
-        if arm in ("safe", "fast"):
-            self.run = sooner.boost(self.model, self.optimizer, arm, **options)
+        if arm == "graphs":
+            options["config"] = {"cuda_graphs": {"use": "untimed"}}
+        if arm in ("safe", "graphs", "fast"):
+            level = "fast" if arm == "fast" else "safe"
+            options["pretrained"] = workload.is_fine_tuning
+            self.run = sooner.boost(self.model, self.optimizer, level, **options)
 
     def step(self, inputs: dict[str, Tensor], targets: Tensor | None) -> Tensor:
         if self.dtype is None:
@@ -135,6 +143,8 @@ def step_time(name: str, arm: str, setting: Setting, lock: Path) -> Iterator[dic
         one_round()
     yield {}
     one_round()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     seconds, losses = zip(*(one_round() for _ in range(3)), strict=True)
     if not losses[-1].isfinite():
         raise FloatingPointError(f"the loss is {float(losses[-1])}")
@@ -147,6 +157,7 @@ def step_time(name: str, arm: str, setting: Setting, lock: Path) -> Iterator[dic
 
 def whole_run(arm: str, steps: int, images: Path, setting: Setting) -> Iterator[dict[str, Any]]:
     """ResNet-20, with its schedule fitted to `steps`. Compilation counts, from an empty cache."""
+    yield {}
     splits = torch.load(images, weights_only=True)
     train = Split(*(tensor.to(setting.device) for tensor in splits["train"]))
     test = Split(*splits["test"])[: 16 if setting.toy else None]

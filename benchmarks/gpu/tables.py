@@ -1,4 +1,4 @@
-"""The results as tables, and how they stand against the targets."""
+"""The results as tables, with their ratios over the expert."""
 
 from typing import Any
 
@@ -26,20 +26,23 @@ def step_table(measurements: dict[str, Any]) -> str:
             f"{found['seconds'] * 1e3:.1f} ms, {found['peak_mib']:.0f} MiB" if found else ""
             for found in arms.values()
         ]
-        tuned, safe = arms["tuned"], arms["safe"]
-        ratio = f"{tuned['seconds'] / safe['seconds']:.2f}×" if tuned and safe else ""
-        rows.append([name, *cells, ratio])
-    return table(["Workload", *ARMS, "safe over tuned"], rows)
+        expert = arms["expert"]
+        ratios = [
+            f"{expert['seconds'] / found['seconds']:.2f}×" if expert and found else ""
+            for found in (arms["safe"], arms["graphs"])
+        ]
+        rows.append([name, *cells, *ratios])
+    return table(["Workload", *ARMS, "safe over expert", "graphs over expert"], rows)
 
 
 def quality_table(measurements: dict[str, Any]) -> str:
     runs = _under(measurements, "quality/")
     last = {arm: found for (arm, _), found in runs.items()}
-    plain, tuned, rows = last.get("plain"), last.get("tuned"), []
+    plain, expert, rows = last.get("plain"), last.get("expert"), []
     for (arm, _), found in runs.items():
-        counts = arm == "fast" and plain and tuned and found["accuracy"] >= plain["accuracy"]
-        ratio = f"{tuned['seconds'] / found['seconds']:.2f}×" if counts else ""
+        counts = arm == "fast" and plain and expert and found["accuracy"] >= plain["accuracy"]
+        ratio = f"{expert['seconds'] / found['seconds']:.2f}×" if counts else ""
         rows.append(
             [arm, found["steps"], f"{found['seconds']:.1f}", f"{found['accuracy']:.2%}", ratio]
         )
-    return table(["Arm", "Steps", "Seconds", "Test accuracy", "Sooner than tuned"], rows)
+    return table(["Arm", "Steps", "Seconds", "Test accuracy", "Sooner than the expert"], rows)

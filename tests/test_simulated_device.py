@@ -1,0 +1,21 @@
+"""Runs the tests that need a GPU on the simulated one, which needs a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import simulated
+
+pytestmark = pytest.mark.skipif(bool(reason := simulated.why_unavailable()), reason=str(reason))
+
+_ON_ANY_DEVICE = ["tests/gpu/test_levels.py", "tests/gpu/test_platforms.py", "-k", "not scaler"]
+SUITES = {"cuda": ["tests/gpu"], "mps": _ON_ANY_DEVICE}
+
+
+@pytest.mark.parametrize("kind", SUITES)
+def test_the_suite_passes(kind):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SUITES[kind]]
+    place = {"cwd": Path(__file__).parents[1], "env": simulated.environment(kind)}
+    done = subprocess.run(command, capture_output=True, text=True, **place)
+    assert done.returncode == 0, done.stdout + done.stderr
