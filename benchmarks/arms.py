@@ -12,7 +12,7 @@ import sooner
 from benchmarks.harness import Options, clock, new_process, peak_mebibytes
 from benchmarks.models import loss_of
 from benchmarks.tasks import TRAINABLE
-from sooner.autotune.hardware import has_native_bfloat16
+from sooner.hardware.devices import has_native_bfloat16
 from sooner.comparing.measuring import Booster
 from sooner.demo import training
 
@@ -120,7 +120,7 @@ def _settle() -> None:
     """Steps that autotuning is still timing do not count."""
     _take_steps(2)
     run = _Worker.current.trainer.run
-    autotuner = run and run._runtime.pipeline.supervisor
+    autotuner = run and run._runtime.tuner
     while autotuner and not autotuner.is_settled:
         _take_steps(1)
 

@@ -15,7 +15,7 @@ import torch
 
 from sooner._system import write_whole
 from sooner._versions import cpu_name
-from sooner.autotune.hardware import has_native_bfloat16
+from sooner.hardware.devices import has_native_bfloat16
 
 
 @dataclass(frozen=True)

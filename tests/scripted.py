@@ -1,4 +1,4 @@
-"""Scripts the time of each update, so that no test depends on how fast the machine is."""
+"""Small loops for the tests of transforms, and scripted times for the search for compilation."""
 
 import itertools
 
@@ -6,31 +6,38 @@ import torch
 from support import sgd
 
 import sooner
-from sooner.autotune.method import Autotuned
-from sooner.runtime.events import StepTimes
+from sooner.transforms.base import Transform
 
 
-class Scripted:
-    """A boosted loop whose passes take `seconds(on)`, where `on` holds the choices in force."""
+class Loop:
+    """A boosted loop. `history` has the choices that were at work in each update."""
 
-    def __init__(self, model, seconds, *methods, level="O0", **arguments):
+    def __init__(self, model, *methods, level="O0", **arguments):
         self.model, self.optimizer = model, sgd(model, lr=1e-3)
         self.run = sooner.boost(model, self.optimizer, level, methods=methods, **arguments)
         self.forward, self.history = model, []
-        runtime = self.run._runtime
-        self.autotuner, stopwatch = runtime.pipeline.supervisor, runtime.passes.stopwatch
-        real = stopwatch.end_update
+        self.tuner = self.run._runtime.tuner
+        self.optimizer.register_step_pre_hook(lambda *_: self.history.append(self.at_work))
 
-        def note_choices(*_):
-            tuned = (method for method in runtime.methods if isinstance(method, Autotuned))
-            self.history.append({m.name: m.choice for m in tuned if m.is_on})
+    @property
+    def at_work(self):
+        transforms = (m for m in self.run._runtime.methods if isinstance(m, Transform))
+        on = (m for m in transforms if m.is_on and not getattr(m, "is_resting", False))
+        return {transform.name: transform.choice.value for transform in on}
 
-        def end_update():
-            on, size = self.history[-1], real().size
-            return StepTimes(0.0, seconds(on), 0.0, 0.1 - 0.05 * ("fused_optimizer" in on), size, 0)
+    def script(self, patch, seconds):
+        """An update takes `seconds(at_work)`, so that no test depends on the machine's speed."""
+        loop = self
 
-        stopwatch.end_update = end_update
-        self.optimizer.register_step_pre_hook(note_choices)
+        class Timer:
+            def __init__(self, device):
+                self.seconds = seconds(loop.at_work)
+
+            def stop(self):
+                pass
+
+        patch("sooner.autotune.compile_search.Timer", Timer)
+        return self
 
     def train(self, x, steps):
         for _ in range(steps):
@@ -42,7 +49,7 @@ class Scripted:
 
     def settle(self, x):
         for _ in range(200):
-            if self.train(x, 1).autotuner.is_settled:
+            if self.train(x, 1).tuner.is_settled and self.tuner.idle_updates:
                 return self
         raise AssertionError("the choices never settled")
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sooner.autotune.method import Autotuned
+from sooner.transforms.base import Transform
 from sooner.methods import REGISTRY
 from sooner.shards import whole
 
 # `make gpu` sets it, for the contract suite and test_device.py.
 DEVICE = os.environ.get("SOONER_TEST_DEVICE", "cpu")
-AUTOTUNED = [kind for kind in REGISTRY.values() if issubclass(kind, Autotuned)]
+AUTOTUNED = [kind for kind in REGISTRY.values() if issubclass(kind, Transform)]
 SLOW_IMPORTS = [
     "torch",
     "torch._dynamo",

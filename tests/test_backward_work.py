@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sooner
-from sooner.autotune import hardware
+from sooner.hardware import devices as hardware
 from sooner.methods import FrozenPrefix, KeptActivations
 from sooner.transforms import kept_activations
 

@@ -13,7 +13,7 @@ from torch import nn
 import sooner
 from sooner import methods as m
 from sooner.functional.half_precision import float16_product
-from sooner.planning import plan
+from sooner.selection import select
 
 PRODUCTS = {F.linear: ((7, 24), (16, 24)), F.conv1d: ((2, 8, 9), (6, 8, 3))}
 

@@ -96,7 +96,7 @@ class Loop:
 
 def settled_choices(name: str, steps: int, options: Options) -> dict[str, Any]:
     loop = Loop(name, steps, {}, options)
-    while not (loop.run.finished or loop.run._runtime.pipeline.supervisor.is_settled):
+    while not (loop.run.finished or loop.run._runtime.tuner.is_settled):
         loop.train(1)
     return loop.choices
 

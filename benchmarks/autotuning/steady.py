@@ -53,7 +53,7 @@ def own_work(name: str, options: Options) -> dict[str, Any]:
         return clock(options.device) - start
 
     run = sooner.boost(model, optimizer, total_steps=1000)
-    while not run._runtime.pipeline.supervisor.is_settled:
+    while not run._runtime.tuner.is_settled:
         step()
     optimizer.state_dict()  # fixes the choices
     if "channels_last" in run.applied:

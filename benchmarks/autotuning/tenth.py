@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import sooner
 from benchmarks.autotuning.neighbour import noisy_neighbour
 from benchmarks.harness import Options
-from sooner.autotune.method import Autotuned, Conditions
+from sooner.autotune.method import Transform, Conditions
 
 _WIDTH, _BLOCKS, _STEPS = 384, 10, 1000
 
@@ -28,7 +28,7 @@ class Network(nn.Module):
         return x
 
 
-class Flip(Autotuned):
+class Flip(Transform):
     """The run starts with the slower of the two networks, so only the timing can get it right."""
 
     name = "flip"
@@ -50,7 +50,7 @@ def _trial(saves: bool, device: str) -> dict[str, Any]:
     model.is_short = not saves
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     run = sooner.boost(model, optimizer, "O0", methods=[Flip(saves)], total_steps=_STEPS)
-    while not run._runtime.pipeline.supervisor.is_settled:
+    while not run._runtime.tuner.is_settled:
         model(
             torch.randn(256, _WIDTH, device=device, requires_grad=True)
         ).square().mean().backward()

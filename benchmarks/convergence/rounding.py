@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sooner.autotune.hardware import has_native_bfloat16
+from sooner.hardware.devices import has_native_bfloat16
 from sooner.methods import Bfloat16
 from sooner.profile.pytree import map_tensors
 

@@ -43,7 +43,7 @@ def measure(slot: Slot, name: str, arm: str, folder: Path, device: str) -> dict[
         trainer, first, seconds = Trainer(name, Recipe(arm, run_length, 3e-4), 0, device), [], []
         for batch in (others := others if arm == "safe" else timed[:1]):
             first.append(trainer.step(batch))
-            if arm == "safe" and trainer.run._runtime.pipeline.supervisor.is_settled:
+            if arm == "safe" and trainer.run._runtime.tuner.is_settled:
                 break
         for turn in range(1, slot.turns + 1):
             next_turn()

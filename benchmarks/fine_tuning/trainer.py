@@ -10,7 +10,7 @@ import sooner
 from benchmarks.fine_tuning.examples import Batch
 from benchmarks.fine_tuning.workloads import WORKLOADS, lora_by_unsloth
 from benchmarks.harness import clock
-from sooner.autotune.hardware import has_native_bfloat16
+from sooner.hardware.devices import has_native_bfloat16
 
 ARMS = ("plain", "tuned", "tuned, compiled", "grouped", "grouped, compiled", "flattened")
 ARMS += ("safe", "safe, pinned", "fast", "fast, polora", "unsloth")

@@ -20,7 +20,7 @@ import sooner
 from benchmarks.gpu.workloads import WORKLOADS, Workload
 from benchmarks.harness import clock, peak_mebibytes
 from benchmarks.models import logits_of
-from sooner.autotune.hardware import has_native_bfloat16
+from sooner.hardware.devices import has_native_bfloat16
 from sooner.demo import training
 from sooner.demo.data import Split
 from sooner.demo.resnet import ResNet
@@ -89,7 +89,7 @@ class Trainer:
 def _is_tuning(run: sooner.Run | None) -> bool:
     if run is None or run.updates >= _MOST_TUNING_STEPS:
         return False
-    return not run._runtime.pipeline.supervisor.is_settled
+    return not run._runtime.tuner.is_settled
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ from typing import Any
 from benchmarks.harness import Options, Results, table
 from benchmarks.zoo.checks import LEVELS, check
 from benchmarks.zoo.specimens import SPECIMENS
-from sooner.autotune.method import Autotuned
+from sooner.transforms.base import Transform
 from sooner.methods import REGISTRY
 
-_TIMED = {name for name, kind in REGISTRY.items() if issubclass(kind, Autotuned)}
+_TIMED = {name for name, kind in REGISTRY.items() if issubclass(kind, Transform)}
 
 
 def run(results: Results, options: Options) -> str:

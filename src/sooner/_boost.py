@@ -6,16 +6,16 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from sooner.autotune.autotuner import Autotuner
+from sooner.autotune.tuner import Tuner
 from sooner.config.files import ConfigSource
 from sooner.distributed.ranks import announcing_errors
 from sooner.errors import ConfigError, ConfigTypeError, real_number, whole_number
-from sooner.methods import Method
-from sooner.planning import plan
 from sooner.run import Run
 from sooner.runtime.core import Runtime, runtime_of
 from sooner.runtime.epochs import Epochs
 from sooner.runtime.support import unwrapped
+from sooner.runtime.technique import Technique
+from sooner.selection import select
 
 
 def boost(
@@ -24,7 +24,7 @@ def boost(
     level: str = "safe",
     *,
     config: ConfigSource = None,
-    methods: Iterable[Method] = (),
+    methods: Iterable[Technique] = (),
     skip: Iterable[str] = (),
     total_steps: int | None = None,
     total_seconds: float | None = None,
@@ -79,16 +79,16 @@ def boost(
                 "epochs and total_steps both give the run's length. Pass one of them."
             )
         length = None if epochs is None else Epochs(real_number("epochs", epochs), loader)
-        planned = plan(level, config, methods, skip, pretrained, clip_norm)
-        settings = planned.resolved.config
+        selected = select(level, config, methods, skip, pretrained, clip_norm)
+        settings = selected.resolved.config
         runtime = Runtime(
             model,
             optimizer,
-            planned.methods,
-            supervise=Autotuner.of,
+            selected.methods,
+            make_tuner=Tuner.of,
             total_steps=total_steps or (None if total_seconds else settings.recipe.total_steps),
             total_seconds=total_seconds,
-            pretrained=planned.pretrained,
+            pretrained=selected.pretrained,
             example=example,
             loader=loader,
             epochs=length,
@@ -96,7 +96,7 @@ def boost(
             bucket_starts=settings.common.gradient_split_groups,
         )
     runtime.meet_at_set_up()
-    return Run(runtime, planned.resolved.level, planned.left_out)
+    return Run(runtime, selected.resolved.level, selected.left_out)
 
 
 def remove(model: nn.Module) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree, checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from sooner._versions import (
@@ -25,6 +26,8 @@ from sooner._versions import (
     root_mesh,
 )
 
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_LIBRARIES_WITH_HOOKS = ("torch.nn.", "torch.ao.", "transformers.", "peft.")
 _BACKWARD_CALLS = {
     torch.autograd.backward.__code__: "tensors",
     torch.autograd.grad.__code__: "outputs",
@@ -201,19 +204,6 @@ def forget_failed_group() -> None:
     dist.distributed_c10d._world.group_count = 0
 
 
-def hooks_without_fsdp(module: nn.Module) -> dict[str, Any]:
-    """The module's tables of forward hooks, by attribute, without those that gather shards."""
-    prefixes = ("torch.distributed.fsdp", "sooner.runtime")
-    return {
-        table: OrderedDict(
-            (key, hook)
-            for key, hook in getattr(module, table).items()
-            if not getattr(hook, "__module__", "").startswith(prefixes)
-        )
-        for table in ("_forward_pre_hooks", "_forward_hooks")
-    }
-
-
 class LoaderIterator:
     """The inside of a `DataLoader`'s iterator, which it does not keep alive."""
 
@@ -315,11 +305,13 @@ def without_compiler(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
-def without_donated_buffers() -> AbstractContextManager[Any]:
-    """Compile so that the backward pass can run twice, as `retain_graph=True` needs."""
+def with_sturdy_backward() -> AbstractContextManager[Any]:
+    """Compile the backward pass at once, where a failure is caught, and let it run twice."""
     from torch._functorch import config
 
-    patch: AbstractContextManager[Any] = config.patch(donated_buffer=False)
+    patch: AbstractContextManager[Any] = config.patch(
+        donated_buffer=False, force_non_lazy_backward_lowering=True
+    )
     return patch
 
 
@@ -387,46 +379,23 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return _disable_dynamo(function)
 
 
-def wrapper_tensor(
-    kind: Any,
-    geometry: tuple[tuple[int, ...], tuple[int, ...], int],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Any:
-    """An instance of a tensor subclass with this shape, strides and offset, and no memory.
-
-    Native code that reaches for the memory gets an error, where it would crash.
-    """
-    tensor = torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+def backward_number() -> int:
+    """Each backward pass has its own. -1 outside of one."""
+    return int(torch._C._current_graph_task_id())
 
 
-@functools.cache
-def before_setting_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
-    """`plain.data = subclass` asks the subclass nothing, and takes a storage that has no memory.
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
-    Its one operator is a check of types. Only subclasses and modes have the key used here.
-    """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
 
-    def check(tensor: torch.Tensor, data: torch.Tensor) -> Any:
-        with without_torch_function():
-            callback(tensor, data)
-            return operator.decompose(tensor, data)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, check, "PythonTLSSnapshot")
-    return library
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def without_torch_function() -> AbstractContextManager[Any]:
     """Neither modes nor subclasses see the calls in this block."""
     return torch._C.DisableTorchFunction()
-
-
-def without_subclass_torch_function() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 def without_autocast() -> AbstractContextManager[Any]:
@@ -435,44 +404,76 @@ def without_autocast() -> AbstractContextManager[Any]:
     return guard
 
 
-def without_torch_dispatch() -> AbstractContextManager[Any]:
-    guard: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
-    return guard
+def in_autograd_function() -> bool:
+    """True inside the `forward` of an `autograd.Function`, which turns forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def is_in_backward_formula() -> bool:
-    """False where a backward pass records a graph, as when checkpointing repeats a layer."""
-    return not torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
+def library_of(function: Any) -> str:
+    """The namespace of an operator from `torch.ops`, and "aten" for any other function."""
+    function = getattr(function, "overloadpacket", function)
+    is_operator = isinstance(function, torch._ops.OpOverloadPacket)
+    return str(function._qualified_op_name).partition("::")[0] if is_operator else "aten"
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """It rises with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
+@functools.cache
+def overload_with_generator(operator: Any) -> tuple[Any, int] | None:
+    """The form of an ATen operator that takes a generator, and that argument's place."""
+
+    def names_in(overload: Any) -> list[str]:
+        return [argument.name for argument in overload._schema.arguments]
+
+    def others_in(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+
+    packet = operator.overloadpacket
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        if "generator" in names_in(overload) and others_in(overload) == others_in(operator):
+            return overload, names_in(overload).index("generator")
+    return None
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live tables of its forward and backward hooks."""
+    return [getattr(module, name) for name in _HOOK_TABLES]
 
 
-def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """The places and names of the arguments that an ATen operator changes."""
-    arguments = enumerate(operator._schema.arguments)
-    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
 
-def shares_memory(tensor: torch.Tensor) -> bool:
-    """Whether another tensor views the same storage."""
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata)) > 2  # it and the Python object
+def attributes_without_hooks(module: nn.Module) -> dict[str, Any]:
+    """Those hooks stay that are part of a library's layer, such as the one of `weight_norm`."""
+    attributes = {**vars(module), "_compiled_call_impl": None}
+    for name in _HOOK_TABLES:
+        hooks = getattr(module, name).items()
+        attributes[name] = OrderedDict(
+            (key, hook)
+            for key, hook in hooks
+            if (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES_WITH_HOOKS)
+        )
+    return attributes
 
 
-def count_forward_hooks(module: nn.Module) -> int:
-    return len(module._forward_hooks)
+def mark_unchanged(tensor: torch.Tensor) -> None:
+    """Makes its memory copy-on-write. No copy is ever made, since the clone is dropped."""
+    torch._lazy_clone(tensor)
 
 
-def has_gradient_hook(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def is_unchanged(tensor: torch.Tensor) -> bool:
+    """Whether nothing has asked to write to its memory since `mark_unchanged`, `.data` included."""
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def convolve(layer: Any, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The forward pass of a convolution layer, with another weight."""
+    output: torch.Tensor = layer._conv_forward(input, weight, layer.bias)
+    return output
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, in which any tensor can stand in for a parameter."""
+    return module._parameters
 
 
 @contextmanager

@@ -70,15 +70,6 @@ def _without_dispatch(function: Any) -> Callable[..., Any]:
 open_multi_head_attention = _without_dispatch(F.multi_head_attention_forward)
 
 
-def varlen_attention() -> Callable[..., Any] | None:
-    """Flash attention on packed sequences. It has had its present arguments since 2.11."""
-    if not torch_is_at_least("2.11"):
-        return None
-    from torch.nn.attention.varlen import varlen_attn
-
-    return varlen_attn
-
-
 def cpu_has_bfloat16() -> bool:
     """On Arm, an old torch cannot tell. Ask oneDNN too, which can."""
     if hasattr(torch.cpu, "get_capabilities"):
@@ -113,6 +104,38 @@ def tf32_matmuls() -> Iterator[None]:
             matmul.allow_tf32 = before == "tf32"
             if hasattr(matmul, "fp32_precision"):
                 matmul.fp32_precision = before
+
+
+def _matmul_backends() -> list[Any]:
+    """Those with a precision of their own, which came in 2.9."""
+    backends = (getattr(torch.backends.mkldnn, "matmul", None), torch.backends.cuda.matmul)
+    return [backend for backend in backends if hasattr(backend, "fp32_precision")]
+
+
+def cpu_matmul_is_default() -> bool:
+    if backends := _matmul_backends():
+        return all(backend.fp32_precision == "none" for backend in backends)
+    return torch.get_float32_matmul_precision() == "highest"
+
+
+@contextlib.contextmanager
+def onednn_matmuls(is_on: bool = True) -> Iterator[None]:
+    """Through the older setting: with the newer alone, code that reads the older one raises."""
+    before = [(backend, backend.fp32_precision) for backend in _matmul_backends()]
+    if is_on and not cpu_matmul_is_default():  # the user has chosen since
+        yield
+        return
+    older, ours = torch.get_float32_matmul_precision(), "medium" if is_on else "highest"
+    torch.set_float32_matmul_precision(ours)
+    during = [backend.fp32_precision for backend, _ in before]
+    try:
+        yield
+    finally:
+        is_same = during == [backend.fp32_precision for backend, _ in before]
+        if is_same and torch.get_float32_matmul_precision() == ours:
+            torch.set_float32_matmul_precision(older)
+            for backend, precision in before:
+                backend.fp32_precision = precision
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 
 from sooner.config.resolve import Resolved
-from sooner.methods import REGISTRY, Method
+from sooner.methods import REGISTRY
+from sooner.runtime.technique import Technique
 
 
-def methods_for(resolved: Resolved) -> list[Method]:
+def methods_for(resolved: Resolved) -> list[Technique]:
     switched_on = [name for name, is_on in resolved.switches.items() if is_on]
     found = (
         kind.from_config(
@@ -17,7 +18,7 @@ def methods_for(resolved: Resolved) -> list[Method]:
     return [method for method in found if method is not None]
 
 
-def overridden(methods: Collection[Method]) -> dict[str, str]:
+def overridden(methods: Collection[Technique]) -> dict[str, str]:
     """The names of those of `methods` that give way to another one, with the reason."""
     names = {method.name for method in methods}
     return {

@@ -9,13 +9,14 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sooner.autotune.method import Autotuned
 from sooner.errors import ConfigError
 from sooner.methods import Averaging, Loader
 from sooner.methods.fewer_steps.advice import advice_on_steps
 from sooner.runtime.core import Runtime
-from sooner.runtime.method import STATUS
+from sooner.runtime.method import EndsWithRun
+from sooner.runtime.technique import STATUS
 from sooner.summary import loader_of, summarize_run
+from sooner.transforms.base import Transform
 
 _REPORT_WIDTH = 100
 
@@ -29,7 +30,7 @@ class Run:
 
     @property
     def applied(self) -> list[str]:
-        """The names of the methods at work. Autotuned ones may come and go at first."""
+        """The names of the methods at work. Transforms are chosen as the first update ends."""
         return (
             [] if self._runtime.is_removed else [m.name for m in self._runtime.methods if m.applied]
         )
@@ -93,10 +94,7 @@ class Run:
     def as_dict(self) -> dict[str, Any]:
         """The report as plain values, for TensorBoard and the like."""
         runtime = self._runtime
-        rows = [
-            (m.name, STATUS[m.applied], "; ".join(filter(None, (m.scope, m.detail))))
-            for m in runtime.methods
-        ]
+        rows = [(m.name, STATUS[m.applied], m.detail) for m in runtime.methods]
         rows += [(name, "skipped", reason) for name, reason in self._left_out.items()]
         methods = {name: {"status": status, "detail": detail} for name, status, detail in rows}
         return {
@@ -117,9 +115,9 @@ class Run:
         lines += method_lines(self)
         for sentence in self._advice():
             lines += textwrap.wrap(sentence, _REPORT_WIDTH)
-        tuned = [m for m in runtime.methods if isinstance(m, Autotuned) and m.applied is not None]
+        tuned = [m for m in runtime.methods if isinstance(m, Transform) and m.applied is not None]
         if tuned:
-            chosen = {method.name: {"use": method.kept} for method in tuned}
+            chosen = {method.name: {"use": method.pin} for method in tuned}
             if (loader := loader_of(runtime)) is not None and loader.feed is not None:
                 chosen[loader.name] = loader.pin
             pins = json.dumps(chosen)
@@ -134,12 +132,13 @@ class Run:
                 f"The weights count as {'pretrained' if is_pretrained else 'fresh'}: {reason}."
             )
         if self._level == "fast":
-            advice += advice_on_steps(runtime.methods)
+            advice += advice_on_steps(runtime.pipeline.methods)
         if runtime.reducer.skip_reason:
             advice.append(
                 f"DDP sends all gradients on every pass, since {runtime.reducer.skip_reason}."
             )
-        if states := [state for method in runtime.methods if (state := method.unfinished())]:
+        ending = runtime.pipeline.methods_that(EndsWithRun)
+        if states := [state for method in ending if (state := method.unfinished())]:
             advice.append(
                 f"The run is at {runtime.budget.progress:.0%} of its budget. If it stops here, it "
                 f"ends {' and '.join(states)}, which costs quality: pass boost its real length."
@@ -161,7 +160,7 @@ def runtime_behind(run: Run) -> Runtime:
 def changing_methods(run: Run) -> list[str]:
     """Those at work that change more than speed."""
     methods = runtime_behind(run).methods
-    return [m.name for m in methods if m.applied and not isinstance(m, Autotuned | Loader)]
+    return [m.name for m in methods if m.applied and not isinstance(m, Transform | Loader)]
 
 
 def method_lines(run: Run, but: str = "", *, only_applied: bool = False) -> list[str]:

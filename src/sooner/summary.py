@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sooner.autotune.autotuner import Autotuner
 from sooner.figures import PHASES, Figures, Totals
 from sooner.methods import Loader
 from sooner.methods.fewer_steps.advice import muon_interval_of, share_of_usual_steps
@@ -24,7 +23,7 @@ class Summary(str):
 
 def summarize_run(runtime: Runtime, level: str) -> Summary:
     if (totals := totals_of([runtime], level)) is None:
-        is_timed = bool(runtime.pipeline.watchers)
+        is_timed = runtime.passes.are_watched
         why = "no update has been timed yet" if is_timed else f"level {level!r} times no update"
         advice = "train for a few steps" if is_timed else 'level "safe" autotunes, and times it'
         return Summary(f"Gain: not measured, since {why}.\nTime: not measured.\nNext: {advice}.")
@@ -62,8 +61,7 @@ def figures_of(runtime: Runtime, level: str) -> Figures | None:
 
 
 def is_settled(runtime: Runtime) -> bool:
-    autotuner = runtime.pipeline.supervisor
-    return not isinstance(autotuner, Autotuner) or autotuner.is_settled
+    return runtime.tuner is None or runtime.tuner.is_settled
 
 
 def loader_of(runtime: Runtime) -> Loader | None:
@@ -86,9 +84,9 @@ def _usual(seconds: list[float]) -> float:
 
 
 def _saving(runtime: Runtime, steps: Sequence[StepTimes]) -> float | None:
-    autotuner, saved = runtime.pipeline.supervisor, 0.0
-    if isinstance(autotuner, Autotuner) and (gain := autotuner.gain(steps)):
-        saved = (gain.ratio - 1) * statistics.median(step.total for step in steps)
+    passes = statistics.median(step.passes for step in steps)
+    count = statistics.median(step.count for step in steps)
+    saved = (runtime.tuner and runtime.tuner.gain(passes, count)) or 0.0
     if (loader := loader_of(runtime)) is not None and loader.applied and loader.saving:
         saved += loader.saving[0]
     return saved if saved or is_settled(runtime) else None
@@ -98,7 +96,7 @@ def _fewer_steps(runtime: Runtime, level: str) -> str:
     if level != "fast":
         return 'level "fast" may need fewer steps; sooner compare can check that'
     applied = [method.name for method in runtime.methods if method.applied]
-    updates, interval = runtime.budget.expected_updates, muon_interval_of(runtime.methods)
+    updates, interval = runtime.budget.expected_updates, muon_interval_of(runtime.pipeline.methods)
     if (share := share_of_usual_steps(applied, updates, interval)) < 1:
         return f"try {share:.0%} of your usual steps for the same quality; that is an estimate"
     return ""

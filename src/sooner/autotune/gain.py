@@ -1,38 +1,47 @@
-"""What autotuning has gained on the run's own steps."""
+"""How long a pass would take in plain PyTorch, from a replay of its operators."""
 
-import math
-import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
-from sooner.autotune.method import Autotuned, Phase
-from sooner.autotune.search import Search
-from sooner.runtime.events import StepTimes
+import torch
+import torch.nn.functional as F
 
+from sooner.hardware.devices import free_memory
+from sooner.hardware.timings import measure
+from sooner.profile.profile import Profile
+from sooner.profile.tape import Step, Tape, as_recorded
+from sooner.profile.trace import Op
 
-class Gain(NamedTuple):
-    # The time of a plain update over that of a present one, and the standard error of that.
-    ratio: float
-    error: float
-    # The methods at work whose share has not been timed, such as pinned ones.
-    unmeasured: list[str]
+# With activation checkpoints: two forward passes, and a backward pass that takes as long as two.
+_FORWARDS_WITH_CHECKPOINTS = 4
 
 
-def measured_gain(
-    methods: Sequence[Autotuned], searches: Mapping[Phase, Search], steps: Sequence[StepTimes]
-) -> Gain | None:
-    if not steps:
+def plain_pass_seconds(profile: Profile) -> float | None:
+    """With its backward pass. None if it cannot be replayed."""
+    tapes = profile.trace.tapes
+    if not tapes or profile.weight is None:
         return None
-    total = statistics.median(step.total for step in steps)
-    saved = sum(method.saved_seconds for method in methods if method.applied)
-    measured, variance = {method for method in methods if method.saved_seconds}, 0.0
-    for phase, search in searches.items():
-        gains = {m: found for m, found in search.gains.items() if m is None or m.applied}
-        seconds = statistics.median(getattr(step, phase) for step in steps)
-        plain = seconds * math.exp(sum(found.log_ratio for found in gains.values()))
-        saved += plain - seconds
-        variance += plain**2 * sum(found.error**2 for found in gains.values())
-        timed = (m for m in methods if m.phase == phase and m.use == "auto")
-        measured.update(m for m in timed if m in gains or None in gains)
-    unmeasured = [method.name for method in methods if method.applied and method not in measured]
-    return Gain(1 + saved / total, math.sqrt(variance) / total, unmeasured)
+    trained = sum(p.nbytes for p in profile.model.parameters() if p.requires_grad)
+    has_room = profile.activation_bytes + trained < free_memory(profile.device) / 2
+    is_whole = has_room and not profile.has_checkpoints
+    try:
+        with torch.inference_mode(False):
+            ways: Any = {"plain": lambda: _replay(tapes, is_whole)}
+            seconds = measure(profile.device, ways, repeats=2)["plain"] / len(tapes)
+    except Exception:  # the model has changed since, or the device is full
+        return None
+    forwards = _FORWARDS_WITH_CHECKPOINTS if profile.has_checkpoints else 3
+    return seconds if is_whole else seconds * forwards
+
+
+def _replay(tapes: list[Tape[Op]], with_backward: bool) -> None:
+    for tape in tapes:
+        outputs = tape.replay(_plainly, with_gradients=with_backward).values()
+        if ends := [output for output in outputs if output.requires_grad]:
+            ends = [end for end in ends if not end.dim()] or ends  # a model's own loss
+            torch.autograd.backward(ends, [end.detach() for end in ends])
+
+
+def _plainly(step: Step[Op], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Cheap dropout is at work even while a pass is recorded."""
+    is_ours = getattr(step.function, "__module__", None) == "sooner.functional.dropout"
+    return F.dropout(*args, **kwargs) if is_ours else as_recorded(step, args, kwargs)

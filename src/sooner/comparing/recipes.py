@@ -9,7 +9,7 @@ from sooner._boost import boost
 from sooner.config.files import read_config
 from sooner.errors import ConfigError, ConfigTypeError, suggest
 from sooner.methods import REGISTRY
-from sooner.planning import plan
+from sooner.selection import select
 
 Recipe = dict[str, Any]
 
@@ -45,7 +45,7 @@ def checked_recipes(recipes: Any) -> dict[str, Recipe]:
         try:
             if recipe.get("config") is not None:
                 checked[name]["config"] = read_config(recipe["config"])
-            plan(**{key: value for key, value in checked[name].items() if key != "example"})
+            select(**{key: value for key, value in checked[name].items() if key != "example"})
         except (ConfigError, OSError) as error:
             raise ConfigError(f"Recipe {name!r}: {error}") from None
     return checked

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from sooner.autotune.autotuner import Autotuner
+from sooner.autotune.tuner import Tuner
 from sooner.compat.freeze_opt import ListedFreezing
 from sooner.compat.gradient_freeze import GradientFreeze
 from sooner.compat.less_bn import CentralizationByName, LastRegisteredHead, LessBN
@@ -15,9 +15,11 @@ from sooner.config.schema import Config, validate
 from sooner.distributed.ranks import announcing_errors
 from sooner.errors import ConfigError
 from sooner.levels import methods_for, overridden
-from sooner.methods import Centralization, FNHead, Method
+from sooner.methods import Centralization, FNHead
 from sooner.run import Run
 from sooner.runtime.core import Runtime
+from sooner.runtime.method import Freezes
+from sooner.runtime.technique import Technique
 
 _SECTIONS = ("common", "less_bn", "grad_freeze", "grad_accumulation", "dim_reduce")
 
@@ -67,7 +69,7 @@ class AutoBoost:
                     network,
                     optimizer,
                     methods,
-                    supervise=Autotuner.of,
+                    make_tuner=Tuner.of,
                     example=example,
                     bucket_starts=starts,
                 )
@@ -81,12 +83,13 @@ class AutoBoost:
             LessBN(network, self._config.less_bn.fn_flag, example=example)
         return network
 
-    def _by_name(self, method: Method) -> Method:
+    def _by_name(self, method: Technique) -> Technique:
         if isinstance(method, FNHead):
             return LastRegisteredHead()
         if isinstance(method, Centralization):
             return CentralizationByName(method.groups)
-        return _FreezingByName(self._config.grad_freeze) if method.freezes else method
+        is_freezing = isinstance(method, Freezes) and method.freezes
+        return _FreezingByName(self._config.grad_freeze) if is_freezing else method
 
     def _set(self, section: str, key: str, value: Any) -> None:
         values = self._config.model_dump(exclude_unset=True)

@@ -56,7 +56,7 @@ def freeze_cell(
     )
 
     def in_window() -> bool:
-        return any(method.has_partial_update() for method in optimizer.runtime.methods)
+        return optimizer.runtime.pipeline.has_partial_update
 
     def train(depth: int, /, *args: Any, **kwargs: Any) -> Tensor:
         if not in_window():

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from sooner.config.files import BOOST_MODE
 from sooner.errors import ConfigError, ConfigTypeError, printable, suggest
-from sooner.methods import REGISTRY, Method
+from sooner.methods import REGISTRY
+from sooner.runtime.technique import Technique
 from sooner.settings import AsList, Count, Index, Indices, Positive, Section
 
 LEVELS = ("safe", "fast", "O0", "O1", "O2")
@@ -21,7 +22,7 @@ def _section(title: str, fields: dict[str, Any], **validators: Any) -> Any:
     return pydantic.create_model(title, __base__=Section, __validators__=validators, **fields)
 
 
-def section_of(kind: type[Method]) -> Any:
+def section_of(kind: type[Technique]) -> Any:
     """The constructor's arguments, and `use` unless a switch does that job."""
     if kind.section is not Section:
         return kind.section

@@ -12,19 +12,20 @@ from torch.optim import SGD, Optimizer
 from sooner._boost import boost
 from sooner.errors import ConfigError, suggest, warn
 from sooner.methods import Accumulation
-from sooner.planning import Plan, plan
 from sooner.run import Run
 from sooner.runtime.core import Runtime
 from sooner.runtime.method import Method, Stage
+from sooner.runtime.technique import Technique
+from sooner.selection import Selection, select
 
-_PLANNED = tuple(inspect.signature(plan).parameters)
-
-
-def _plan(options: dict[str, Any]) -> Plan:
-    return plan(**{name: value for name, value in options.items() if name in _PLANNED})
+_PLANNED = tuple(inspect.signature(select).parameters)
 
 
-def planned_methods(options: dict[str, Any]) -> list[Method]:
+def _plan(options: dict[str, Any]) -> Selection:
+    return select(**{name: value for name, value in options.items() if name in _PLANNED})
+
+
+def planned_methods(options: dict[str, Any]) -> list[Technique]:
     """Those that `boost` would take for these arguments. It raises for a wrong one."""
     return _plan(options).methods
 
@@ -65,10 +66,10 @@ class StagedBoost:
         self._operated = weakref.WeakKeyDictionary()
         self._runs: dict[nn.Module, Run] = {}
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> Selection:
         return _plan(self._options)
 
-    def _surgeries(self) -> list[Method]:
+    def _surgeries(self) -> list[Technique]:
         return [method for method in self._plan().methods if method.stage == Stage.SURGERY]
 
     def operate(self, model: nn.Module, optimizer: Optimizer | None) -> None:

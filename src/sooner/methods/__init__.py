@@ -4,6 +4,7 @@ A line here registers a method. Within a stage, methods act in the order of thes
 """
 
 # isort: off
+from sooner.runtime import technique
 from sooner.runtime.method import Method as Method
 
 from sooner.transforms.bfloat16 import Bfloat16 as Bfloat16
@@ -16,6 +17,7 @@ from sooner.transforms.channels_last import ChannelsLast as ChannelsLast
 from sooner.transforms.float32_convolutions import (
     Float32Convolutions as Float32Convolutions,
 )
+from sooner.transforms.onednn import OneDnn as OneDnn
 from sooner.transforms.tf32 import TF32 as TF32
 from sooner.transforms.cudnn_autotune import CudnnAutotune as CudnnAutotune
 from sooner.transforms.dropout import Dropout as Dropout
@@ -52,6 +54,8 @@ from sooner.methods.fewer_steps.averaging import Averaging as Averaging
 
 _CLASSES = [item for item in list(globals().values()) if isinstance(item, type)]
 __all__ = sorted(kind.__name__ for kind in _CLASSES)
-REGISTRY: dict[str, type[Method]] = {
-    kind.name: kind for kind in _CLASSES if issubclass(kind, Method) and kind is not Method
+REGISTRY: dict[str, type[technique.Technique]] = {
+    kind.name: kind
+    for kind in _CLASSES
+    if issubclass(kind, technique.Technique) and kind is not Method
 }

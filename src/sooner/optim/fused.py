@@ -1,5 +1,7 @@
 """Meets the unchecked demands of torch's fused optimizer kernels."""
 
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,31 +20,30 @@ class Fusion:
 
     def __init__(self) -> None:
         # By the group's id. Holding the group and the optimizer's state keeps their ids theirs.
-        self._known: dict[int, tuple[Group, Any, list[Tensor], Any, bool]] = {}
+        self._known: dict[int, tuple[Group, Any, Any, bool]] = {}
 
     def make_fit(self, optimizer: Optimizer, group: Group) -> bool:
         """Returns False for a group that no fused kernel updates rightly."""
-        _, state, kernels, layouts, fits = self._known.get(id(group), (None, None, [], None, False))
-        if state is optimizer.state and layouts == _layouts(optimizer, group, kernels):
+        _, state, known, fits = self._known.get(id(group), (None, None, False, False))
+        if (layouts := _layouts(optimizer, group)) == known and state is optimizer.state:
             return fits
         if state is not optimizer.state:  # a load has replaced the groups too
             self._known = {k: v for k, v in self._known.items() if v[1] is optimizer.state}
-        kernels = [p for p in group["params"] if p.dim() >= 4]
-        layouts, fits = _layouts(optimizer, group, kernels), all(map(_can_fuse, group["params"]))
+        fits = all(map(_can_fuse, group["params"]))
         is_mended = fits and _mend(optimizer, group)
-        self._known[id(group)] = (group, optimizer.state, kernels, not is_mended and layouts, fits)
+        self._known[id(group)] = (group, optimizer.state, not is_mended and layouts, fits)
         return fits
 
 
-def _layouts(optimizer: Optimizer, group: Group, kernels: list[Tensor]) -> Any:
-    """Only kernels have a memory format that `Module.to` can change."""
+def _layouts(optimizer: Optimizer, group: Group) -> Any:
     try:
+        strides = list(map(Tensor.stride, group["params"]))
         gradients = [None if (g := p.grad) is None else g.stride() for p in group["params"]]
     except RuntimeError:  # compressed sparse layouts have no strides
         return None
     first = next(((p.device, p.dtype) for p in group["params"]), None)
     others = len(optimizer.state), bool(group.get("momentum")), first
-    return gradients, list(map(Tensor.stride, kernels)), others
+    return gradients, strides, others
 
 
 def _can_fuse(parameter: Tensor) -> bool:
@@ -51,7 +52,15 @@ def _can_fuse(parameter: Tensor) -> bool:
         return True
     # On a CPU, torch 2.13's fused SGD silently leaves most of a half-precision tensor unchanged.
     is_cpu_half = gradient.is_cpu and gradient.element_size() < 4
-    return gradient.is_floating_point() and gradient.layout == torch.strided and not is_cpu_half
+    is_plain = gradient.is_floating_point() and gradient.layout == torch.strided
+    return is_plain and not is_cpu_half and _fills_its_memory(parameter)
+
+
+def _fills_its_memory(tensor: Tensor) -> bool:
+    """False for a slice with gaps, and for a tensor whose elements overlap."""
+    axes = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    expected = itertools.accumulate((length for _, length in axes), operator.mul, initial=1)
+    return all(stride == wanted for (stride, _), wanted in zip(axes, expected, strict=False))
 
 
 def _mend(optimizer: Optimizer, group: Group) -> bool:

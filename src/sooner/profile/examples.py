@@ -9,8 +9,8 @@ from torch import nn
 
 from sooner.errors import ConfigError, ConfigTypeError, summarize
 from sooner.profile.pytree import map_tensors
-from sooner.profile.sandbox import Inputs, device_of
-from sooner.profile.trace import Trace, trace_forward
+from sooner.profile.sandbox import Inputs, device_of, trace_forward
+from sooner.profile.trace import Trace
 
 _IMAGE_SIZES = (32, 64, 28, 224, 8, 16, 96, 128, 256, 299)
 _LAYERS_TRIED = 3

@@ -45,9 +45,16 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def is_value(leaf: Any) -> bool:
+    """False for an object that may hold tensors of its own."""
+    return isinstance(leaf, Tensor | int | float | str | None)
+
+
 def _open(value: Any) -> Opened | None:
     if type(value) in _SCALARS:
         return None
+    if type(value) in (tuple, list):
+        return list(value), type(value)
     if isinstance(value, Mapping):
         items = dict(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from sooner._torch_private import mps_generator
+from sooner._torch_private import TorchDispatchMode, mps_generator, overload_with_generator
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_RANDOM = {"rand", "randn", "randint", "randperm", "random", "normal", "uniform", "bernoulli"}
+_RANDOM |= {"multinomial", "poisson", "binomial", "exponential", "geometric", "cauchy"}
+_RANDOM |= {"log_normal", "gumbel_softmax", "rrelu", "standard_gamma", "sample_dirichlet"}
+_RANDOM |= {"fractional_max_pool2d", "fractional_max_pool3d", "trunc_normal", "kaiming_uniform"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def is_generator(value: Any) -> bool:
@@ -93,3 +99,72 @@ def seeded(model: nn.Module | None, seed: int) -> Iterator[None]:
         yield
     finally:
         generators.restore(states)
+
+
+def draws_random_numbers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of one of torch's functions does."""
+    if "dropout" in name:
+        rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+        trains = args[2] if len(args) > 2 else kwargs.get("training", kwargs.get("train", True))
+        return bool(rate) and trains is not False
+    if name == "scaled_dot_product_attention":
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    if name in _RECURRENT:
+        return any(type(value) is float and value > 0 for value in args)
+    return name.strip("_").removesuffix("_like").removesuffix("_with_indices") in _RANDOM
+
+
+class PrivateRandomness(TorchDispatchMode):
+    """In this thread, torch's random operators draw from generators of its own."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        operand = next((value for value in args if isinstance(value, torch.Tensor)), None)
+        device = kwargs.get("device") or (operand.device if operand is not None else "cpu")
+        generator = self._generator(torch.device(device))
+        if (overload := overload_with_generator(func)) is not None:
+            function, place = overload
+            if place < len(args):
+                return function(*args[:place], generator, *args[place + 1 :], **kwargs)
+            return function(*args, **{**kwargs, "generator": generator})
+        if generator.device.type == "cpu" and "attention" in func.__name__:
+            return func(*args, **kwargs)  # that kernel has no dropout
+        # The operator takes no generator, so the device's own borrows our state for one call.
+        shared = default_generators([torch.empty(0, device=device)])[-1]
+        state = shared.get_state()
+        shared.set_state(generator.get_state())
+        try:
+            return func(*args, **kwargs)
+        finally:
+            generator.set_state(shared.get_state())
+            shared.set_state(state)
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+@contextlib.contextmanager
+def sparing_python_generators() -> Iterator[None]:
+    """Lends `random` and NumPy another state for the block, unless other threads may use them."""
+    if threading.active_count() > 1:
+        yield
+        return
+    states = random.getstate(), np.random.get_state()
+    try:
+        random.seed(0)
+        np.random.seed(0)
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -13,26 +13,27 @@ from torch import Tensor
 from sooner._torch_private import after_backward, running_loss
 from sooner.profile.pytree import tensors_in
 from sooner.profile.sandbox import Inputs
-from sooner.runtime.events import Backward, Batch, EntryPoint
+from sooner.runtime.events import Backward, Batch
 from sooner.runtime.pipeline import Pipeline
 from sooner.runtime.stopwatch import Stopwatch
+from sooner.runtime.tuning import Tuning
 
 
 @dataclass(eq=False)
 class _Pass:
     """Only the autograd graph holds it, so it dies with an output that the loop lets go of."""
 
-    entry: EntryPoint
     # None once a backward pass has gone through it.
     inputs: Inputs | None
     batch: Batch
-    keeps_gradients: bool
     thread: int = field(default_factory=threading.get_ident)
-    gradients: dict[int, Tensor] = field(default_factory=dict)
 
 
 class BackwardPasses:
-    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, *, is_sharded: bool) -> None:
+    def __init__(
+        self, pipeline: Pipeline, tuner: Tuning | None, stopwatch: Stopwatch, *, is_sharded: bool
+    ) -> None:
+        self._tuner = tuner
         self._pipeline, self._stopwatch, self._is_sharded = pipeline, stopwatch, is_sharded
         # The passes that the running backward pass has reached.
         self._reached: dict[_Pass, None] = {}
@@ -43,40 +44,33 @@ class BackwardPasses:
         self.batches: list[Batch] = []
         self.loss: Tensor | None = None
 
-    def watch(self, entry: EntryPoint, inputs: Inputs, batch: Batch, output: Any) -> None:
-        keeps_gradients = any(m.needs_output_gradients for m in self._pipeline.watchers)
-        watched = _Pass(entry, inputs, batch, keeps_gradients)
+    def watch(self, inputs: Inputs, batch: Batch, output: Any) -> None:
+        watched = _Pass(inputs, batch)
         self._waiting.append(weakref.ref(watched))
-        for index, tensor in enumerate(tensors_in(output)):
+        for tensor in tensors_in(output):
             # On the node, since a tensor with a hook of its own warns when it is saved.
             if (node := tensor.grad_fn) is not None:
-                node.register_prehook(
-                    functools.partial(self._reach, watched, index, tensor.output_nr)
-                )
+                node.register_prehook(functools.partial(self._reach, watched))
 
     @property
     def is_awaited(self) -> bool:
         return any((seen := ref()) and seen.inputs is not None for ref in self._waiting)
 
-    def take_abandoned(self) -> bool:
-        """Between passes: whether one has been dropped, or its backward pass has failed."""
-        has_failed = bool(self._reached)
+    def forget_abandoned(self) -> None:
+        """Between passes: those that were dropped, or whose backward pass has failed."""
         self._reached.clear()
-        count, self._waiting = len(self._waiting), [ref for ref in self._waiting if ref()]
-        return has_failed or len(self._waiting) < count
+        self._waiting = [ref for ref in self._waiting if ref()]
 
     def end_update(self) -> None:
         self.batches, self.loss, self._waiting = [], None, []
 
-    def _reach(self, watched: _Pass, index: int, slot: int, gradients: Sequence[Any]) -> None:
+    def _reach(self, watched: _Pass, gradients: Sequence[Any]) -> None:
         if not self._reached:
             self._root = running_loss(watched.thread)
             self._creates_graph = torch.is_grad_enabled()
             self._pipeline.frozen.clear_flags()
             after_backward(self._end)
         self._reached[watched] = None
-        if watched.keeps_gradients and watched.inputs is not None and gradients[slot] is not None:
-            watched.gradients[index] = gradients[slot].detach()
 
     def _end(self) -> None:
         reached, self._reached = self._reached, {}
@@ -88,17 +82,11 @@ class BackwardPasses:
         self._stopwatch.end("backward")
         for seen in reached:
             if seen.inputs is not None:
-                event = Backward(
-                    seen.entry,
-                    seen.inputs,
-                    seen.batch,
-                    loss,
-                    seen.gradients,
-                    self._creates_graph,
-                    node,
-                )
-                seen.inputs, seen.gradients = None, {}
+                event = Backward(seen.inputs, seen.batch, loss, self._creates_graph, node)
+                seen.inputs = None
                 self.batches.append(seen.batch)
                 self.loss = loss
                 for method in self._pipeline.watchers:
                     method.after_backward(event)
+                if self._tuner is not None:
+                    self._tuner.after_backward(event)

@@ -86,7 +86,8 @@ class BudgetKeeper:
             )
         updates = old.updates + 1
         if old.total_seconds is None or updates < self._next_reading:
-            self.budget = replace(old, updates=updates)
+            spent = (updates, old.seconds, old.paced_from)
+            self.budget = Budget(old.total_steps, old.total_seconds, *spent)
             return
         seconds = broadcast(perf_counter() - self._origin)
         # The first update is slow, so the pace is measured from its end.

@@ -17,7 +17,7 @@ from sooner.runtime.budget import Budget
 from sooner.runtime.interception import Around
 from sooner.runtime.run_state import RunState
 from sooner.runtime.surgery import replace_modules
-from sooner.runtime.wrappers import Owner
+from sooner.runtime.wrappers import TRAINING, Wrapper, Wrappers
 
 Value = TypeVar("Value")
 
@@ -33,13 +33,18 @@ class AllMethods(Demands, Protocol):
 class Context:
     """It leads to no other method, and none of its attributes can be set."""
 
-    __slots__ = ("_demands", "_owner", "_reducer", "_run_state")
+    __slots__ = ("_demands", "_name", "_reducer", "_run_state", "_stage")
 
     def __init__(
-        self, run_state: RunState, demands: AllMethods, reducer: GradientReducer, owner: Owner
+        self,
+        run_state: RunState,
+        demands: AllMethods,
+        reducer: GradientReducer,
+        name: str,
+        stage: int,
     ) -> None:
         self._run_state, self._demands, self._reducer = run_state, demands, reducer
-        self._owner = owner
+        self._name, self._stage = name, stage
 
     @property
     def model(self) -> nn.Module:
@@ -155,13 +160,17 @@ class Context:
 
     def intercept(self, module: nn.Module, around: Around) -> Callable[[], None]:
         """Route one module's training passes through `around`. Returns what undoes it."""
-        return self._run_state.wrappers.add(module, self._owner, around)
+        return self.wrappers.add(module, Wrapper(self._stage, self._name, TRAINING, around))
+
+    @property
+    def wrappers(self) -> Wrappers:
+        return self._run_state.wrappers
 
     def replace_modules(self, replacements: Mapping[nn.Module, nn.Module]) -> None:
         """Surgery, in `set_up`. It is undone if set-up fails, but not by `remove()`."""
         if replacements and self._run_state.ranks.attached is not None:
             raise ConfigError(
-                f"{self._owner.name} replaces layers, which DistributedDataParallel would not "
+                f"{self._name} replaces layers, which DistributedDataParallel would not "
                 "notice. Call boost first, then wrap the model."
             )
         replace_modules(self.model, self.optimizer, replacements, self._run_state.rollback)

@@ -22,16 +22,18 @@ from sooner.runtime.context import Context
 from sooner.runtime.epochs import Epochs
 from sooner.runtime.events import EntryPoint
 from sooner.runtime.late_optimizers import LateOptimizers
-from sooner.runtime.method import Method, Stage
+from sooner.runtime.method import MeetsWorkers, Stage
 from sooner.runtime.overflows import Overflows
 from sooner.runtime.passes import ForwardPasses
-from sooner.runtime.pipeline import Pipeline, Supervise
+from sooner.runtime.pipeline import Pipeline
 from sooner.runtime.run_state import RunState
 from sooner.runtime.state_dict import StateCarrier
 from sooner.runtime.steps import Steps
 from sooner.runtime.support import unwrapped
+from sooner.runtime.technique import Technique
+from sooner.runtime.tuning import MakeTuner
 from sooner.runtime.updates import Updates
-from sooner.runtime.wrappers import Kind, Owner, Wrappers
+from sooner.runtime.wrappers import Kind, Wrappers
 from sooner.shards import sharded_modules
 
 _boosted: "weakref.WeakKeyDictionary[nn.Module | Optimizer, weakref.ref[Runtime]]" = (
@@ -60,9 +62,9 @@ class Runtime:
         self,
         model: nn.Module | None,
         optimizers: Optimizer | Sequence[Optimizer],
-        methods: Iterable[Method],
+        methods: Iterable[Technique],
         *,
-        supervise: Supervise | None = None,
+        make_tuner: MakeTuner | None = None,
         total_steps: int | None = None,
         total_seconds: float | None = None,
         pretrained: bool | None = None,
@@ -98,19 +100,25 @@ class Runtime:
         if example is not None and model is not None:
             readings_of(example, model)
         self.pipeline = Pipeline(
-            methods, supervise, is_sharded=bool(sharded), optimizers=len(run_state.optimizers)
+            methods, is_sharded=bool(sharded), optimizers=len(run_state.optimizers)
         )
         self.methods, self.cleanup, self.is_removed = (
-            self.pipeline.methods,
+            self.pipeline.techniques,
             run_state.cleanup,
             False,
         )
         self.reducer = GradientReducer(run_state.optimizers[0], self.pipeline, bucket_starts)
-        self.passes = ForwardPasses(run_state, self.pipeline, self.reducer, self._notice_wrapper)
+        self.tuner = make_tuner(self.methods, self._context("", 0)) if make_tuner else None
+        self.passes = ForwardPasses(
+            run_state, self.pipeline, self.tuner, self.reducer, self._notice_wrapper
+        )
         self._updates = Updates(run_state, self.pipeline, self.passes)
         self._steps: list[Steps] = []
         self._attach(given, earlier)
         run_state.example = None
+
+    def _context(self, name: str, stage: int) -> Context:
+        return Context(self.run_state, self.pipeline, self.reducer, name, stage)
 
     def _attach(self, given: Sequence[Any], earlier: "Runtime | None") -> None:
         run_state = self.run_state
@@ -135,11 +143,10 @@ class Runtime:
     def _set_up(self, given: Sequence[Any]) -> None:
         run_state, pipeline = self.run_state, self.pipeline
         self.cleanup.callback(setattr, self, "is_removed", True)
-        for method in pipeline.listeners:
-            owner = Owner(method.stage, method.name, method.acts_without_gradients)
-            method.context = Context(run_state, pipeline, self.reducer, owner)
-            method.applied, method.detail, method.failure = None, Method.detail, None
-            method.set_up()
+        for technique in pipeline.techniques:
+            technique.context = self._context(technique.name, technique.stage)
+            technique.applied, technique.detail, technique.failure = None, Technique.detail, None
+            technique.set_up()
         run_state.keeper.fit_to_epochs(pipeline.calls_per_update)
         self.reducer.set_up(self.cleanup)
         for optimizer in given:
@@ -150,7 +157,7 @@ class Runtime:
         if run_state.model is None:
             return
         entry = self.passes.hook(run_state.model)
-        if pipeline.watchers:
+        if self.passes.are_watched:
             self._late = LateOptimizers(run_state, self._adopt, self._is_stepping)
             self.cleanup.callback(self._late.remove)
             self._plan_on_example(run_state.model, entry)
@@ -158,12 +165,12 @@ class Runtime:
     def _plan_on_example(self, model: nn.Module, entry: EntryPoint) -> None:
         # Ranks plan together, and a model in evaluation mode is not what will be trained.
         if self.run_state.example is not None and model.training and not is_distributed():
-            with ExitStack() as scope:
-                self.run_state.wrappers.enter(scope, Kind.PLAIN)
-                inputs, trace = trace_example(model, entry.function, self.run_state.example)
+            inputs, trace = trace_example(model, entry.function, self.run_state.example)
             dry_run = self.passes.planner.dry_run(entry, inputs)
-            dry_run.trace = trace
+            dry_run.own_trace = trace
             self.passes.planner.plan(dry_run, is_final=False)
+            if self.tuner is not None:
+                self.tuner.plan_on_example(dry_run)
 
     def _watch_steps(self, optimizer: Optimizer) -> None:
         parts = (self.run_state, self.pipeline, self.passes, self.reducer)
@@ -185,7 +192,7 @@ class Runtime:
         return self._steps[0].flush()
 
     def remove(self) -> None:
-        if not self.is_removed and any(method.has_partial_update() for method in self.methods):
+        if not self.is_removed and self.pipeline.has_partial_update:
             warn("remove() discards a partial accumulation window. Call flush() first to keep it.")
         self.cleanup.close()
 
@@ -218,7 +225,7 @@ class Runtime:
     def join(self, collectives: Collectives) -> None:
         """What a rank has planned alone, before it knew of the others, does not count."""
         require_same(collectives.gather(self._shared_settings()))
-        for method in self.pipeline.listeners:
+        for method in self.pipeline.methods_that(MeetsWorkers):
             method.meet_workers(collectives)
         self.ranks.collectives = collectives
         self.passes.restart()
@@ -230,7 +237,8 @@ class Runtime:
         }
         for method in self.methods:
             settings |= {f"{method.name}'s {k}": v for k, v in method.shared_settings().items()}
-        if any(m.follows_budget or m.freezes or m.stage == Stage.UPDATE for m in self.methods):
+        follows = any(m.follows_budget or m.stage == Stage.UPDATE for m in self.pipeline.methods)
+        if follows or any(method.freezes for method in self.pipeline.freezers):
             budget = self.budget
             settings |= {"total_steps": budget.total_steps, "total_seconds": budget.total_seconds}
         return settings

@@ -48,7 +48,7 @@ class EntryPointSearch:
         self._running: MethodCall | None = None
         self._backpropagated: dict[tuple[nn.Module, str], MethodCall] = {}
         self._known: set[tuple[nn.Module, str]] = {(model, "forward")}
-        self.is_wide = False
+        self.is_wide = self.has_found = False
         cleanup.callback(self._stop)
         if type(model).forward is nn.Module.forward:
             self.widen()
@@ -70,6 +70,7 @@ class EntryPointSearch:
         """At a step. What is returned is no longer watched."""
         found = [seen for seen in self._backpropagated.values() if seen.is_entry_point]
         self._backpropagated.clear()
+        self.has_found = False
         for seen in found:
             self._watched.pop((seen.owner, seen.name))()
         return found
@@ -88,7 +89,7 @@ class EntryPointSearch:
     def _see(
         self, owner: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        is_inside = torch.compiler.is_compiling() or self._wrappers.kind is not None
+        is_inside = torch.compiler.is_compiling() or self._wrappers.running.kind is not None
         if is_inside or not torch.is_grad_enabled():
             return method(*args, **kwargs)
         seen = self._running = MethodCall(owner, name, Inputs(args, kwargs), self._running)
@@ -104,7 +105,7 @@ class EntryPointSearch:
     def _reach(self, seen: MethodCall, gradients: Any) -> None:
         seen.is_backpropagated = True
         if (seen.owner, seen.name) in self._watched:
-            self._backpropagated[seen.owner, seen.name] = seen
+            self._backpropagated[seen.owner, seen.name], self.has_found = seen, True
 
 
 def _public_methods(model: nn.Module, *, with_frameworks: bool) -> Iterator[tuple[nn.Module, str]]:

@@ -1,7 +1,7 @@
 """What a method is handed at each event."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -16,6 +16,7 @@ class EntryPoint:
     """A method that the loop trains through: the model's `forward`, another, or a submodule's."""
 
     owner: nn.Module
+    name: str
     function: Callable[..., Any]
 
 
@@ -49,8 +50,6 @@ class Call:
     is_dry_run: bool = False
     # Set by a method that changes the pass for a part of the run, so that it is not compiled.
     is_temporary: bool = False
-    # Set by a method that has compiled the whole pass.
-    is_compiled: bool = False
     # Closed when the pass ends, also by an exception or Ctrl-C.
     scope: ExitStack = field(default_factory=ExitStack)
 
@@ -63,14 +62,10 @@ class Call:
 class Backward:
     """A backward pass has gone through one training pass. Keeping this keeps the batch alive."""
 
-    # What the loop called, and with what.
-    entry: EntryPoint
     inputs: Inputs
     batch: Batch
     # What `backward` was called on, if that is one number. It includes any loss scale.
     loss: Tensor | None
-    # For `Method.needs_output_gradients`: by each tensor's place in `tensors_in(output)`.
-    output_gradients: Mapping[int, Tensor]
     # Whether the loop asked for `create_graph=True`, to take a second derivative.
     creates_graph: bool = False
     # The loss's `grad_fn`, which shows how it was computed. Keeping it keeps the graph alive.
@@ -105,7 +100,8 @@ class StepTimes:
     optimizer: float
     # The sum of the batches' sizes.
     size: int
-    page_faults: int
+    # How many training passes it had.
+    count: int
 
     @property
     def passes(self) -> float:

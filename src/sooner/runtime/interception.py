@@ -21,6 +21,9 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 class _Wrapper:
     """Stands in for one method of one module."""
 
+    # For a private copy of the model, which takes `inner` in its place.
+    sooner_inner = True
+
     def __init__(self, module: nn.Module, name: str, around: Around) -> None:
         self.inner: Callable[..., Any] = getattr(module, name)
         self.call = alike_for_dynamo(self.inner)

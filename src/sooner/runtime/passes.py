@@ -7,25 +7,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from sooner._torch_private import active_ddp, is_being_transformed
+from sooner._torch_private import active_ddp, in_backward, is_being_transformed
 from sooner._versions import is_exporting
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import warn
 from sooner.profile.sandbox import Inputs
 from sooner.runtime.backward import BackwardPasses
-from sooner.runtime.boundary import Pass, eager_events
+from sooner.runtime.boundary import Begin, eager_events, run_again
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.entry_points import EntryPointSearch
 from sooner.runtime.events import Call, EntryPoint
-from sooner.runtime.interception import intercept_method
-from sooner.runtime.method import Stage
-from sooner.runtime.one_pass import PlainPass, TrainingPass
+from sooner.runtime.interception import Around, intercept_method
+from sooner.runtime.method import ChecksItself, Method, Stage
+from sooner.runtime.one_pass import OnePass
 from sooner.runtime.pipeline import Pipeline
 from sooner.runtime.planner import Planner
 from sooner.runtime.run_state import RunState
 from sooner.runtime.sharding import BeforeGathering
 from sooner.runtime.stopwatch import Stopwatch
-from sooner.runtime.wrappers import Kind, in_backward
+from sooner.runtime.tuning import Tuning
+from sooner.runtime.wrappers import Kind
 
 _NEVER_CALLED = "the loop never called the model, one of its methods or one of its children"
 # While no method needs the passes, one update in 17 is watched: enough to time the run and to see
@@ -34,32 +35,44 @@ IDLE_UPDATES = 16
 
 
 class ForwardPasses:
+    """A watched pass fires the events. A direct one runs the plan's wrappers and nothing else."""
+
     def __init__(
         self,
         run_state: RunState,
         pipeline: Pipeline,
+        tuner: Tuning | None,
         reducer: GradientReducer,
         notice_wrapper: Callable[[], None],
     ) -> None:
         self._run_state, self._pipeline, self._reducer = run_state, pipeline, reducer
         self._wrappers, self._notice_wrapper = run_state.wrappers, notice_wrapper
-        self.stopwatch, self.planner = Stopwatch(), Planner(run_state, pipeline)
-        self.backward = BackwardPasses(pipeline, self.stopwatch, is_sharded=run_state.is_sharded)
+        self._tuner, self._checkers = tuner, pipeline.methods_that(ChecksItself)
+        self.stopwatch, self.planner = Stopwatch(), Planner(run_state, pipeline, tuner)
+        self.backward = BackwardPasses(
+            pipeline, tuner, self.stopwatch, is_sharded=run_state.is_sharded
+        )
         # The model's mode in each pass with gradients since the last `optimizer.step()`.
         self._saw_train_mode = self._saw_eval_mode = False
         self._has_seen_pass = self._has_begun_update = self._has_gathered = False
         self._search: EntryPointSearch | None = None
+        self._watched_entries: set[EntryPoint] = set()
         # How many updates, from the present one on, go unwatched.
         self.idle_updates = 0
+
+    @property
+    def are_watched(self) -> bool:
+        return bool(self._pipeline.watchers) or self._tuner is not None
 
     def hook(self, model: nn.Module) -> EntryPoint:
         cleanup = self._run_state.cleanup
         cleanup.callback(self._pipeline.frozen.release)
+        cleanup.callback(self._wrappers.release_switches)
         entry = self._add_entry_point(model, "forward")
-        if self._run_state.is_sharded and self._pipeline.watchers:
+        if self._run_state.is_sharded and self.are_watched:
             self._sharding = BeforeGathering(model, functools.partial(self._before_gather, entry))
             cleanup.callback(self._sharding.remove)
-        elif self._pipeline.watchers:
+        elif self.are_watched:
             self._search = EntryPointSearch(model, self._wrappers, cleanup)
         return entry
 
@@ -67,20 +80,19 @@ class ForwardPasses:
         cleanup = self._run_state.cleanup
         if owner is not self._run_state.model:
             cleanup.callback(self._wrappers.reserve(owner))
-        entry = EntryPoint(owner, getattr(owner, name))
-        watched = eager_events(
-            functools.partial(self._begin, entry),
-            lambda: self.idle_updates > 0 and active_ddp() is None,
-            functools.partial(self._let_through, owner),
-        )
-        around = watched if self._pipeline.watchers else self._only_note
+        entry = EntryPoint(owner, name, getattr(owner, name))
+        around: Around = self._only_note
+        if self.are_watched:
+            begin = functools.partial(self._begin, entry)
+            is_direct = functools.partial(self._is_direct, entry)
+            around = eager_events(begin, is_direct, functools.partial(self._direct, entry, begin))
         cleanup.callback(intercept_method(owner, name, around))
         return entry
 
     def restart(self) -> None:
         """After a load, or with other ranks."""
         self._pipeline.frozen.release()
-        self.planner.reset()
+        self.planner.reset(keeps_choices=True)
         self._has_begun_update = False
         self._wake()
 
@@ -91,37 +103,43 @@ class ForwardPasses:
 
     def end_step(self) -> None:
         """The gradients for a call of `optimizer.step()` are complete."""
-        self._pipeline.frozen.release()
-        self.stopwatch.end("backward")
+        if not self.idle_updates:
+            self._pipeline.frozen.release()
+            self.stopwatch.end("backward")
         if self._saw_train_mode or self._saw_eval_mode:
             self._run_state.trains_in_eval, self._has_seen_pass = not self._saw_train_mode, True
         self._saw_train_mode = self._saw_eval_mode = False
-        if self._search is not None:
+        if self._search is not None and (self._search.has_found or not self._has_seen_pass):
             self._take_up_entry_points(self._search)
 
     def end_update(self) -> None:
-        if self.idle_updates > 1:
+        self._wrappers.release_switches()
+        if self.idle_updates > 1 and not (self._tuner and self._tuner.is_stale):
             self.idle_updates -= 1
-        elif self.idle_updates:
+            return
+        if self.idle_updates:
             self._wake()
+            if self._tuner is not None:
+                self._tuner.end_update()
         else:
             self._end_watched_update()
 
     def _end_watched_update(self) -> None:
-        times = self.stopwatch.end_update()
-        if times is not None:
-            self._run_state.recent_steps.append(times)
+        run_state, tuner = self._run_state, self._tuner
+        if (times := self.stopwatch.end_update()) is not None:
+            run_state.recent_steps.append(times)
+        self._has_begun_update = False
+        self._wrappers.leave_out(())
         self.planner.note_backward(self.backward.batches)
         self.backward.end_update()
-        self._has_begun_update, self._wrappers.left_out = False, ()
-        for method in self._pipeline.listeners:
-            method.end_update(times)
+        if tuner is not None:
+            tuner.end_update()
         self.stopwatch.end("overhead")
-        run_state = self._run_state
         is_alone = run_state.ranks.collectives is None and not run_state.is_sharded
         if is_alone and self.planner.is_steady and not run_state.is_compiled_by_user:
-            asked = (method.idle_updates for method in self._pipeline.listeners)
-            self.idle_updates = int(max(0, min(IDLE_UPDATES, *asked)))
+            asked = [method.idle_updates for method in self._pipeline.methods]
+            asked += [tuner.idle_updates] if tuner else []
+            self.idle_updates = int(max(0, min([IDLE_UPDATES, *asked])))
 
     def _take_up_entry_points(self, search: EntryPointSearch) -> None:
         for seen in search.take_found():
@@ -140,127 +158,163 @@ class ForwardPasses:
         self._has_seen_pass = True
         # Methods that act on gradients get by without a pass.
         idle = [
-            m for m in self._pipeline.methods if m.watches_forward and m.stage != Stage.GRADIENTS
+            technique
+            for technique in self._pipeline.techniques
+            if not isinstance(technique, Method)
+            or (technique.watches_forward and technique.stage != Stage.GRADIENTS)
         ]
-        for method in (method for method in idle if method.applied is None):
-            method.applied, method.detail = False, _NEVER_CALLED
+        for technique in (technique for technique in idle if technique.applied is None):
+            technique.applied, technique.detail = False, _NEVER_CALLED
         if idle:
             warn(
-                f"optimizer.step() ran, but {_NEVER_CALLED}, so {', '.join(m.name for m in idle)} "
+                f"optimizer.step() ran, but {_NEVER_CALLED}, so {', '.join(t.name for t in idle)} "
                 "cannot speed it up. Pass boost the module that your loop calls."
             )
 
-    def _note(self, owner: nn.Module) -> bool:
-        """Record a pass with gradients, and say whether it is a training pass."""
+    def _kind_of_pass(self, owner: nn.Module) -> Kind:
+        """It also records a pass with gradients, from which the loop's mode is learnt."""
+        if not torch.is_grad_enabled():
+            return Kind.WITHOUT_GRADIENTS if owner.training else Kind.EVALUATION
         self._saw_train_mode |= owner.training
         self._saw_eval_mode |= not owner.training
-        training = owner.training or self._run_state.trains_in_eval
-        if training:
-            # GradScaler skips `step` altogether on overflow, so `updated` is cleared here.
-            self._run_state.updated = False
-        return training
+        if not (owner.training or self._run_state.trains_in_eval):
+            return Kind.PLAIN
+        # GradScaler skips `step` altogether on overflow, so `updated` is cleared here.
+        self._run_state.updated = False
+        return Kind.TRAINING
 
     def _only_note(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         is_eager = not (torch.compiler.is_compiling() or is_exporting())
-        if torch.is_grad_enabled() and self._note(self._run_state.network) and is_eager:
+        if self._kind_of_pass(self._run_state.network) == Kind.TRAINING and is_eager:
             self._notice_wrapper()
             self._reducer.take_charge()
             self.stopwatch.end("data")
         return forward(*args, **kwargs)
 
-    def _let_through(
-        self, owner: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    def _is_direct(self, entry: EntryPoint) -> bool:
+        if not self.idle_updates or entry not in self._watched_entries:
+            return False
+        has_new_hooks = self._tuner is not None and any(self._tuner.hook_tables)
+        return not (has_new_hooks or active_ddp() or in_backward() or is_being_transformed())
+
+    def _direct(
+        self, entry: EntryPoint, begin: Begin, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         wrappers = self._wrappers
-        if wrappers.kind is not None:
+        if wrappers.running.kind is not None:
             return forward(*args, **kwargs)
         if self._search is not None:
             self._search.note_pass()
-        if torch.is_grad_enabled():
-            self._note(owner)
+        kind = self._kind_of_pass(entry.owner)
+        if wrappers.on_pass:
+            wrappers.announce(kind, Inputs(args, kwargs))
+        if kind == Kind.TRAINING:
+            wrappers.recomputes_training = True
+            wrappers.hold_switches()
+        else:
+            self._leave_training(kind)
         try:
-            wrappers.kind = Kind.PLAIN
-            return forward(*args, **kwargs)
+            wrappers.running.kind = kind
+            output = wrappers.around_entry(entry.owner, forward, kind)(*args, **kwargs)
+        except Exception as failure:
+            error = failure
+        else:
+            for listener in wrappers.on_output if kind == Kind.TRAINING else ():
+                listener(output)
+            return output
         finally:
-            wrappers.kind = None
+            wrappers.running.kind = None
+        try:
+            return run_again(begin, forward, args, kwargs, error)
+        finally:
+            del error  # it leads to this frame, and would keep the batch alive
 
-    def _begin(self, entry: EntryPoint, args: Any, kwargs: Any, is_compiled: bool) -> Pass | None:
-        run_state, wrappers, inputs = self._run_state, self._wrappers, Inputs(args, kwargs)
-        if wrappers.kind is not None:
+    def _leave_training(self, kind: Kind) -> None:
+        """For a pass of another kind. A training pass that awaits its backward pass goes first."""
+        if kind == Kind.PLAIN:
+            is_awaited = self._saw_train_mode if self.idle_updates else self.backward.is_awaited
+            self._wrappers.recomputes_training = is_awaited
+        elif kind == Kind.EVALUATION:
+            self._wrappers.release_switches()
+
+    def _begin(
+        self, entry: EntryPoint, args: Any, kwargs: Any, is_compiled: bool
+    ) -> OnePass | None:
+        run_state, wrappers, pipeline = self._run_state, self._wrappers, self._pipeline
+        if wrappers.running.kind is not None:
             return None  # the model calls itself; the outer call has set everything up
-        self._wake()
+        inputs = Inputs(args, kwargs)
         if self._search is not None:
             self._search.note_pass()
         if in_backward() and wrappers.recomputes_training:
-            watchers = self._pipeline.watchers
-            return TrainingPass(
-                run_state.network, wrappers, watchers, entry, inputs, recomputing=True
-            )
+            methods = pipeline.watchers
+            return OnePass(wrappers, entry, inputs, Kind.TRAINING, (), methods, recomputing=True)
         if in_backward() or is_being_transformed():
-            return PlainPass(wrappers, entry, inputs)
+            return OnePass(wrappers, entry, inputs, Kind.PLAIN)
+        self._wake()
+        self._watched_entries.add(entry)
         run_state.is_compiled_by_user |= is_compiled
-        if torch.is_grad_enabled():
-            wrappers.recomputes_training = self._note(entry.owner) or self.backward.is_awaited
-            if entry.owner.training or run_state.trains_in_eval:
-                return self._begin_training(self.planner.dry_run(entry, inputs))
-        elif entry.owner.training:
-            return self._begin_without_gradients(entry, inputs)
-        for method in self._pipeline.watchers:
-            method.before_evaluation(inputs)
-        return PlainPass(wrappers, entry, inputs)
+        if self._tuner is not None and any(self._tuner.hook_tables):
+            self._tuner.note_new_hooks(is_mid_update=self._saw_train_mode)
+        kind, dry_run = self._kind_of_pass(entry.owner), self.planner.dry_run(entry, inputs)
+        if kind == Kind.TRAINING:
+            return self._begin_training(dry_run)
+        self._leave_training(kind)
+        if kind != Kind.WITHOUT_GRADIENTS:
+            for method in self._checkers:
+                method.before_evaluation(inputs)
+        elif self._tuner is not None and not run_state.is_sharded:
+            self._tuner.before_pass(dry_run, may_record=False)
+        wrappers.announce(kind, inputs)
+        return OnePass(wrappers, entry, inputs, kind, pipeline.suspects)
 
-    def _begin_without_gradients(self, entry: EntryPoint, inputs: Inputs) -> Pass:
-        run_state = self._run_state
-        if not run_state.is_sharded and self.planner.has_seen_nothing:
-            with torch.inference_mode(False):
-                self.planner.plan_without_gradients(self.planner.dry_run(entry, inputs))
-        methods = [method for method in self._pipeline.watchers if method.acts_without_gradients]
-        return TrainingPass(
-            run_state.network, self._wrappers, methods, entry, inputs, kind=Kind.WITHOUT_GRADIENTS
-        )
-
-    def _begin_training(self, dry_run: DryRun) -> Pass:
-        pipeline, is_sharded = self._pipeline, self._run_state.is_sharded
-        is_plan_late = False
+    def _begin_training(self, dry_run: DryRun) -> OnePass:
+        pipeline, wrappers, is_sharded = self._pipeline, self._wrappers, self._run_state.is_sharded
+        is_plan_late, recorder = False, None
         if not is_sharded:
             pipeline.frozen.restore_flags()
             self._notice_wrapper()
-            is_plan_late = self._get_ready(dry_run)
+            is_plan_late, recorder = self._get_ready(dry_run)
             pipeline.frozen.choose(
                 pipeline.frozen_parameters(), gives_zeros=pipeline.freezes_unasked
             )
-        return TrainingPass(
-            *(dry_run.model, self._wrappers, pipeline.watchers, dry_run.entry, dry_run.inputs),
+        wrappers.announce(Kind.TRAINING, dry_run.inputs)
+        wrappers.recomputes_training = True
+        wrappers.hold_switches()
+        return OnePass(
+            *(wrappers, dry_run.entry, dry_run.inputs, Kind.TRAINING),
+            *(pipeline.suspects, pipeline.watchers),
             opening=(lambda call: None) if is_sharded else pipeline.frozen.before_forward,
             closing=functools.partial(self._finish, dry_run, is_plan_late),
+            recorder=recorder,
         )
 
-    def _get_ready(self, dry_run: DryRun) -> bool:
-        """Returns whether the plan must wait for the end of the pass."""
-        ranks, watchers = self._run_state.ranks, self._pipeline.watchers
+    def _get_ready(self, dry_run: DryRun) -> tuple[bool, Around | None]:
+        """Returns whether the methods' plan must wait for the end of the pass, and its recorder."""
+        run_state, tuner = self._run_state, self._tuner
         self.stopwatch.end("data")
-        if self.backward.take_abandoned():
-            for method in watchers:
-                method.after_abandoned_pass()
-        begins_update = not self._has_begun_update and not ranks.bypasses_wrapper
+        self.backward.forget_abandoned()
+        begins_update = not self._has_begun_update and not run_state.ranks.bypasses_wrapper
         is_due = self.planner.is_due(dry_run, begins_update=begins_update)
-        # If the batch itself is at fault, the real pass raises and a later one is planned on.
-        is_plan_late = is_due and not ranks.share_this_pass and dry_run.trace is None
+        is_plan_late = is_due and self.planner.must_wait(dry_run)
         if is_due and not is_plan_late:
             self.planner.plan(dry_run)
+        # Checkpointing must repeat an earlier pass as it was done, with the plan at work.
+        is_plain = bool(tuner and self._wrappers.left_out.issuperset(tuner.names))
+        may_record = not run_state.is_sharded and (is_plain or not self.backward.is_awaited)
+        recorder = tuner.before_pass(dry_run, may_record=may_record) if tuner else None
         if begins_update:
-            for method in watchers:
-                method.begin_update(dry_run)
+            for listener in (*self._checkers, *filter(None, [tuner])):
+                listener.begin_update(dry_run)
             self._has_begun_update = True
-            may_wait = any(method.needs_times for method in self._pipeline.listeners)
-            self.stopwatch.begin_update(dry_run.device, may_wait=may_wait)
+            self.stopwatch.begin_update(dry_run.device, may_wait=bool(tuner and tuner.needs_times))
         self.stopwatch.end("overhead")
-        return is_plan_late
+        return is_plan_late, recorder
 
     def _before_gather(self, entry: EntryPoint, inputs: Inputs) -> None:
         """Under FSDP2, only here does the model hold the parameters that the optimizer has."""
         trains = entry.owner.training or self._run_state.trains_in_eval
-        is_inside = self._wrappers.kind is not None or in_backward()
+        is_inside = self._wrappers.running.kind is not None or in_backward()
         if is_inside or not (trains and torch.is_grad_enabled()):
             return
         frozen = self._pipeline.frozen
@@ -279,7 +333,9 @@ class ForwardPasses:
             has_ddp = self._run_state.ranks.ddp is not None
             ddp_averages = not self._reducer.take_charge() and has_ddp
             self._pipeline.frozen.after_forward(call, under_ddp=ddp_averages)
-        self.backward.watch(dry_run.entry, dry_run.inputs, dry_run.batch, call.output)
+        self.backward.watch(dry_run.inputs, dry_run.batch, call.output)
+        for listener in self._wrappers.on_output:
+            listener(call.output)
         self.stopwatch.count_batch(dry_run.batch.size)
         self.stopwatch.end("forward")
         if is_plan_late:

@@ -1,46 +1,51 @@
-"""A run's methods in their order, and what they need of the runtime taken together."""
+"""A run's techniques in their order, and what they need of the runtime taken together."""
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import nn
 
 from sooner._versions import guard_requires_grad
 from sooner.errors import ConfigError
 from sooner.runtime.frozen import FrozenParameters
-from sooner.runtime.method import Method
-
-# Makes the listener that chooses the settings of the given methods, if any has one to choose.
-Supervise = Callable[[Sequence[Method]], Method | None]
+from sooner.runtime.method import Accumulates, Freezes, MayBreakPass, Method, ReplacesOptimizer
+from sooner.runtime.technique import Technique
 
 
 class Pipeline:
     def __init__(
-        self,
-        methods: Iterable[Method],
-        supervise: Supervise | None,
-        *,
-        is_sharded: bool,
-        optimizers: int,
+        self, techniques: Iterable[Technique], *, is_sharded: bool, optimizers: int
     ) -> None:
         # An object that served an earlier run stays with that run.
-        fresh = (copy.copy(m) if hasattr(m, "context") else m for m in methods)
-        ordered = sorted(fresh, key=lambda method: method.stage)
-        reasons = {m.name: _reason_to_leave_out(m, is_sharded, optimizers) for m in ordered}
+        fresh = (copy.copy(t) if hasattr(t, "context") else t for t in techniques)
+        ordered = sorted(fresh, key=lambda technique: technique.stage)
+        reasons = {t.name: _reason_to_leave_out(t, is_sharded, optimizers) for t in ordered}
         self.left_out = {name: reason for name, reason in reasons.items() if reason}
-        self.methods = [method for method in ordered if method.name not in self.left_out]
-        self.supervisor = supervise(self.methods) if supervise else None
-        self.listeners = [*self.methods, *filter(None, [self.supervisor])]
+        self.techniques = [t for t in ordered if t.name not in self.left_out]
+        self.methods = [t for t in self.techniques if isinstance(t, Method)]
         self.frozen = FrozenParameters()
-        self._freezers = [method for method in self.methods if type(method).freezes]
-        if self._freezers:
+        self.freezers: list[Any] = self.methods_that(Freezes)
+        self.replacement: Any = next(iter(self.methods_that(ReplacesOptimizer)), None)
+        if self.freezers:
             guard_requires_grad()
+
+    def methods_that(self, protocol: Any) -> list[Any]:
+        return [method for method in self.methods if isinstance(method, protocol)]
 
     @functools.cached_property
     def watchers(self) -> list[Method]:
         """Known once all are set up."""
-        return [method for method in self.listeners if method.watches_forward]
+        return [method for method in self.methods if method.watches_forward]
+
+    @functools.cached_property
+    def suspects(self) -> list[MayBreakPass]:
+        return [t for t in self.techniques if isinstance(t, MayBreakPass)]
+
+    @property
+    def has_partial_update(self) -> bool:
+        return any(method.has_partial_update() for method in self.methods_that(Accumulates))
 
     @property
     def saves_traffic(self) -> bool:
@@ -60,29 +65,30 @@ class Pipeline:
 
     @property
     def freezes(self) -> bool:
-        return any(method.applied and method.freezes for method in self._freezers)
+        return any(method.applied and method.freezes for method in self.freezers)
 
     @property
     def replaces_optimizer(self) -> bool:
-        return any(method.replaces_optimizer for method in self.methods)
+        return self.replacement is not None
 
     @property
     def freezes_unasked(self) -> bool:
         """Then the loop must not be able to tell."""
-        return any(method.applied and method.is_automatic for method in self._freezers)
+        return any(method.applied and method.is_automatic for method in self.freezers)
 
     def frozen_parameters(self) -> Sequence[nn.Parameter]:
-        return [p for method in self._freezers for p in method.frozen_parameters()]
+        return [p for method in self.freezers for p in method.frozen_parameters()]
 
 
-def _reason_to_leave_out(method: Method, is_sharded: bool, optimizers: int) -> str | None:
-    """Raises for a method that was asked for."""
-    if is_sharded and method.fails_when_sharded:
-        reason = f"cannot work under FSDP: {method.fails_when_sharded}"
-    elif optimizers > 1 and not method.serves_any_optimizer:
+def _reason_to_leave_out(technique: Technique, is_sharded: bool, optimizers: int) -> str | None:
+    """Raises for one that was asked for."""
+    if is_sharded and technique.fails_when_sharded:
+        reason = f"cannot work under FSDP: {technique.fails_when_sharded}"
+    elif optimizers > 1 and not technique.serves_any_optimizer:
         reason = f"works with one optimizer, and this run has {optimizers}"
     else:
         return None
-    if not method.is_automatic and getattr(method, "use", True):
-        raise ConfigError(f'{method.name} {reason}. To go without it, pass skip=["{method.name}"].')
+    if not technique.is_automatic and getattr(technique, "use", True):
+        name = technique.name
+        raise ConfigError(f'{name} {reason}. To go without it, pass skip=["{name}"].')
     return f"it {reason}"

@@ -14,7 +14,6 @@ from sooner.optim.optimizers import parameters_of
 from sooner.profile.freshness import sign_of_training
 from sooner.runtime.budget import BudgetKeeper
 from sooner.runtime.events import StepTimes
-from sooner.runtime.host_reads import HostReads
 from sooner.runtime.overflows import Overflows
 from sooner.runtime.wrappers import Wrappers
 
@@ -43,9 +42,8 @@ class RunState:
     # Set once a loop is seen to train a model that it keeps in evaluation mode.
     trains_in_eval: bool = False
     recent_steps: deque[StepTimes] = field(default_factory=lambda: deque(maxlen=_KEPT_STEPS))
-    # For the summary: when the last updates ended, and what the loop reads from the device.
+    # For the summary: when the last updates ended.
     update_ends: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_ENDS))
-    host_reads: HostReads = field(default_factory=HostReads)
     # `cleanup` runs on `remove()`. `rollback`, for surgery, runs only if set-up fails.
     cleanup: ExitStack = field(default_factory=ExitStack)
     rollback: ExitStack = field(default_factory=ExitStack)

@@ -1,12 +1,14 @@
 """Carries the state of all methods inside `optimizer.state_dict()`.
 
-Format 1, under the key "sooner" of the first parameter group:
+Format 2, under the key "sooner" of the first parameter group:
 
-    {"version": 1, "state": ({"updates": int, "trains_in_eval": bool, "methods": {name: {...}}},)}
+    {"version": 2, "state": ({"updates": int, "trains_in_eval": bool, "methods": {name: {...}}},)}
 
 Beside "updates" there may be "batches_per_update", for a length in epochs,
 "seconds", the time spent of a budget in seconds, and "pretrained",
 a pair of the verdict on the first weights and its reason.
+
+A transform's entry is its choice. In format 1 that had no places, which are then found anew.
 
 Distributed Checkpoint drops extra top-level keys but keeps those of a group. It would also drop
 whatever a fresh run lacks, such as a half-filled window, were the tuple not opaque to it.
@@ -24,7 +26,7 @@ from sooner.runtime.pipeline import Pipeline
 from sooner.runtime.run_state import RunState
 
 KEY = "sooner"
-VERSION = 1
+VERSION = 2
 # Methods of these stages count updates, and start over if a checkpoint lacks their state.
 _COUNTING = (
     Stage.AVERAGING,
@@ -59,14 +61,12 @@ class StateCarrier:
 
     def _add(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         run_state, budget = self._run_state, self._run_state.keeper.budget
-        for method in self._pipeline.listeners:
-            method.before_save()
         state = {
             "updates": budget.updates - run_state.overflows.count,
             "seconds": budget.seconds,
             "pretrained": run_state.pretrained,
             "trains_in_eval": run_state.trains_in_eval,
-            "methods": {method.name: method.state_dict() for method in self._pipeline.methods},
+            "methods": {method.name: method.state_dict() for method in self._pipeline.techniques},
         }
         if (epochs := run_state.keeper.epochs) is not None:
             state["batches_per_update"] = epochs.batches_per_update
@@ -76,7 +76,7 @@ class StateCarrier:
         self._incoming = None
         first, *others = state_dict["param_groups"]
         if KEY not in first:
-            if names := [m.name for m in self._pipeline.methods if m.stage in _COUNTING]:
+            if names := [m.name for m in self._pipeline.techniques if m.stage in _COUNTING]:
                 warn(
                     f"the checkpoint holds no state of {', '.join(names)}, so it restores the "
                     "optimizer alone. That is expected if a run without sooner saved it."
@@ -95,9 +95,10 @@ class StateCarrier:
             )
         try:
             (state,) = entry["state"]
-            if version != VERSION or not {"updates", "trains_in_eval", "methods"} <= state.keys():
-                raise KeyError("version" if version != VERSION else "state")
-            for method in self._pipeline.methods:
+            is_known = version in (1, VERSION)
+            if not is_known or not {"updates", "trains_in_eval", "methods"} <= state.keys():
+                raise KeyError("state" if is_known else "version")
+            for method in self._pipeline.techniques:
                 if method.name in state["methods"]:
                     method.check_state(state["methods"][method.name])
         except (KeyError, TypeError, AttributeError) as error:
@@ -105,7 +106,9 @@ class StateCarrier:
                 f"The {KEY!r} entry of this optimizer state is damaged ({error!r}). Load another "
                 "checkpoint, or delete the entry from the first parameter group to go without it."
             ) from None
-        if absent := state["methods"].keys() - {method.name for method in self._pipeline.methods}:
+        if absent := state["methods"].keys() - {
+            method.name for method in self._pipeline.techniques
+        }:
             warn(
                 f"the checkpoint holds state of {', '.join(sorted(absent))}, which this run does "
                 "not use. To resume exactly, call boost with the same level and config."
@@ -123,6 +126,6 @@ class StateCarrier:
         run_state.pretrained = state.get("pretrained") or run_state.pretrained
         run_state.trains_in_eval = state["trains_in_eval"]
         self._restart()
-        for method in self._pipeline.methods:
+        for method in self._pipeline.techniques:
             if method.name in state["methods"]:
                 method.load_state_dict(state["methods"][method.name])

@@ -13,7 +13,6 @@ from sooner.optim.fused import Fusion
 from sooner.optim.optimizers import innermost, parameters_of, scale_gradients
 from sooner.runtime.events import Update
 from sooner.runtime.interception import intercept_step
-from sooner.runtime.method import Method
 from sooner.runtime.passes import ForwardPasses
 from sooner.runtime.pipeline import Pipeline
 from sooner.runtime.run_state import RunState
@@ -46,14 +45,16 @@ class Steps:
         self._update: Update | None = None
         self._fusion = Fusion()
         self._flushing = self.is_running = False
-        self._replacement = next((m for m in self._methods if m.replaces_optimizer), None)
+        self._listeners = [m for m in self._methods if m.listens_to("gradients_ready")]
+        self._replacement = pipeline.replacement if is_first else None
+        self._wrappers = run_state.wrappers
         run_state.cleanup.callback(intercept_step(optimizer, self._around))
         self._inner = innermost(optimizer)
         if self._inner is not optimizer:
             run_state.cleanup.callback(intercept_step(self._inner, self._around_inner))
 
     def flush(self) -> bool:
-        if not any(method.has_partial_update() for method in self._methods):
+        if not self._pipeline.has_partial_update:
             return False
         with ExitStack() as scope:
             # Gradients that no `step` has taken yet are not part of the window.
@@ -69,13 +70,14 @@ class Steps:
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         closure = args[0] if args else kwargs.get("closure")
-        if closure is None and not self._flushing and self._only_creates_state():
+        is_bare = closure is None and not self._flushing
+        if is_bare and not self._optimizer.state and self._only_creates_state():
             return step(*args, **kwargs)
         self._run_state.updated, self._run_state.overflows.last = False, None
         self._reducer.note_step()
         if self._replacement is not None:
             return self._replace(closure, self._replacement)
-        if closure is None and not self._flushing and self._lacks_gradients():
+        if is_bare and self._lacks_gradients():
             return step(*args, **kwargs)
         with ExitStack() as scope:
             update = Update(scope, flushing=self._flushing)
@@ -95,7 +97,7 @@ class Steps:
         self._conclude(self._optimizer)
         return result
 
-    def _replace(self, closure: Any, method: Method) -> Any:
+    def _replace(self, closure: Any, method: Any) -> Any:
         """The step of a method that replaces the optimizer. A flush uses the last closure."""
         if not (callable(closure) or self._flushing):
             raise ConfigError(
@@ -145,6 +147,10 @@ class Steps:
         update.batches, update.loss = tuple(backward.batches), backward.loss
         if not update.flushing:
             self._passes.end_step()
+            for check in tuple(self._wrappers.on_gradients):
+                check(update)
+            if update.held:
+                return False
             # A fused optimizer is handed scaled gradients, and is called on overflow too.
             found_inf = getattr(optimizer, "found_inf", None)
             if found_inf is not None and self._may_leave_overflow_to_kernel():
@@ -153,7 +159,7 @@ class Steps:
             if found_inf is not None and found_inf.item():
                 return False
             # DDP and `zero_grad(set_to_none=False)` leave zeros, on which momentum would act.
-            for parameter in self._pipeline.frozen_parameters():
+            for parameter in self._pipeline.frozen_parameters() if self._pipeline.freezers else ():
                 parameter.grad = None
         if self._methods and not self._passes.idle_updates:
             with torch.no_grad():
@@ -161,7 +167,7 @@ class Steps:
                 if scale is not None:
                     scale_gradients(parameters_of(optimizer), scale.reciprocal())
                     vars(optimizer)["grad_scale"] = None
-                for method in self._methods:
+                for method in self._listeners:
                     method.gradients_ready(update)
                     if update.held:
                         self._passes.stopwatch.end("optimizer")
@@ -181,20 +187,24 @@ class Steps:
         return has_begun and not any(method.needs_gradients for method in self._methods)
 
     def _before_update(self, update: Update, optimizer: Optimizer) -> None:
-        if not self._methods:
+        if not self._pipeline.techniques:
             return
         fused_by_user = [group for group in optimizer.param_groups if group.get("fused")]
-        with torch.no_grad():
-            for method in self._updaters:
-                method.before_update(update, optimizer)
-            for group in fused_by_user:
-                self._fusion.make_fit(optimizer, group)
+        if self._updaters:
+            with torch.no_grad():
+                for method in self._updaters:
+                    method.before_update(update, optimizer)
+        for prepare in self._wrappers.on_step:
+            prepare(update, optimizer)
+        for group in fused_by_user:
+            self._fusion.make_fit(optimizer, group)
 
     def _lacks_gradients(self) -> bool:
         """No backward pass has run, as opposed to one that reached frozen parameters alone."""
-        groups = self._optimizer.param_groups
-        if any(p.grad is not None for group in groups for p in group["params"]):
-            return False
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    return False
         return not self._pipeline.frozen_parameters()
 
     def _only_creates_state(self) -> bool:
@@ -203,6 +213,6 @@ class Steps:
         That is no update, and it must reach every parameter, or no momentum is loaded.
         """
         optimizer = self._optimizer
-        if optimizer.state or any(group.get("lr") != 0 for group in optimizer.param_groups):
+        if any(group.get("lr") != 0 for group in optimizer.param_groups):
             return False
         return not any(p.grad.any() for p in parameters_of(optimizer) if p.grad is not None)

@@ -1,6 +1,5 @@
 """Divides the time of each update into its phases."""
 
-import sys
 from collections import defaultdict
 from time import perf_counter
 from typing import Literal
@@ -10,14 +9,6 @@ import torch
 from sooner.runtime.events import StepTimes
 
 Phase = Literal["data", "forward", "backward", "optimizer", "overhead"]
-
-
-def _page_faults() -> int:
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class Stopwatch:
@@ -30,14 +21,13 @@ class Stopwatch:
     def restart(self) -> None:
         self._last = perf_counter()
         self._seconds: dict[Phase, float] = defaultdict(float)
-        self._faults, self._size = _page_faults(), 0
+        self._size = self._count = 0
 
     def begin_update(self, device: torch.device, *, may_wait: bool) -> None:
         self._device, self._waits = device, may_wait and device.type != "cpu"
-        self._faults = _page_faults()
 
     def count_batch(self, size: int) -> None:
-        self._size += size
+        self._size, self._count = self._size + size, self._count + 1
 
     def end(self, phase: Phase) -> None:
         """The time since the last call belongs to `phase`."""
@@ -57,7 +47,7 @@ class Stopwatch:
                 seconds["backward"],
                 seconds["optimizer"],
             )
-            times = StepTimes(*phases, self._size, _page_faults() - self._faults)
+            times = StepTimes(*phases, self._size, self._count)
         self._waits = False
         self.restart()
         return times

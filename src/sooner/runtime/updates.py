@@ -19,7 +19,6 @@ class Updates:
         self._run_state, self._pipeline, self._passes = run_state, pipeline, passes
         self._steps_of_others = 0
         self._is_end_due = False
-        run_state.cleanup.callback(run_state.host_reads.stop)
         self._followers = [method for method in pipeline.methods if method.follows_budget]
         self._listeners = [
             method for method in pipeline.methods if method.listens_to("after_update")
@@ -32,13 +31,13 @@ class Updates:
         run_state.updated, is_overdue = True, is_leading and self._is_end_due
         if is_leading:
             self._steps_of_others, self._is_end_due = 0, True
-            is_followed = any(method.applied for method in self._followers)
+            is_followed = bool(self._followers) and any(m.applied for m in self._followers)
             run_state.keeper.count_update(run_state.ranks.broadcast_between_passes, is_followed)
             run_state.update_ends.append(perf_counter())
-            run_state.host_reads.note_update(optimizer)
             for method in self._listeners:
                 method.after_update()
-        self._passes.stopwatch.end("optimizer")
+        if not self._passes.idle_updates:
+            self._passes.stopwatch.end("optimizer")
         # A generator's pass may outlive the discriminator's step, and must keep its settings.
         is_shared = len(run_state.optimizers) > 1 and self._passes.backward.is_awaited
         if self._is_end_due and (is_overdue or not is_shared):
@@ -60,5 +59,5 @@ class Updates:
                 and not method.serves_any_optimizer
                 and method.stage > Stage.INITIALISATION
             ):
-                method.step_back("the loop has gone on with another optimizer")
+                method.stand_aside("the loop has gone on with another optimizer", for_good=True)
         return True

@@ -1,7 +1,6 @@
 """Picks the kernel behind `scaled_dot_product_attention`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sooner._versions import open_multi_head_attention
-from sooner.autotune.method import Autotuned, Conditions
 from sooner.functional import matmul_attention
-from sooner.profile.trace import Trace
-from sooner.runtime.dry_run import DryRun
+from sooner.profile.products import ATTENTION
+from sooner.profile.profile import Profile
+from sooner.runtime.wrappers import TRAINING_MODE
+from sooner.transforms.base import Choice, Transform
 
 _CUDA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -71,7 +71,7 @@ class _Kernel(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Attention(Autotuned):
+class Attention(Transform):
     """On a CPU, torch's fused kernel can be the slowest part of a bfloat16 step.
 
     "float32" runs that kernel in float32 and "matmul" uses plain matrix products. "flash",
@@ -80,34 +80,29 @@ class Attention(Autotuned):
 
     name = "attention"
     choices = ("default", "matmul", "float32", *_CUDA_BACKENDS)
-    acts_without_gradients = True
 
-    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
-        self._callers = trace.callers(lambda op: op.name == "scaled_dot_product_attention")
-        self._has_dropout = not trace.stochastic.isdisjoint(self._callers)
-        if not self._callers:
-            return "the model does not call scaled_dot_product_attention"
-        if self.choice in _CUDA_BACKENDS and dry_run.device.type != "cuda":
-            return f"the {self.choice} kernel needs a CUDA device"
-        return None
+    def choose(self, profile: Profile) -> Choice:
+        callers = profile.trace.callers(lambda op: op.name == ATTENTION)
+        kernel, device = self.wanted, profile.device.type
+        if not callers:
+            return self.off("the model does not call scaled_dot_product_attention")
+        if kernel in _CUDA_BACKENDS and device != "cuda":
+            return self.off(f"the {kernel} kernel needs a CUDA device")
+        if kernel is None and device != "cpu":
+            return self.off("on a GPU, torch picks the kernel well")
+        if self.must_pay and not _is_lowered(profile):
+            return self.off("in float32, torch's own kernel is as fast and needs less memory")
+        kernel = kernel or "matmul"
+        return Choice(kernel, f"the {kernel} kernel", profile.names_of(callers))
 
-    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[str] | str:
-        if conditions.device.type == "cuda":
-            return list(_CUDA_BACKENDS)
-        if conditions.is_lowered:
-            return ["matmul", "float32"]
-        if self._has_dropout or not conditions.is_timed:  # with dropout, a CPU has no fused kernel
-            return ["matmul"]
-        return "in float32, torch's fused kernel is as fast and needs less memory"
-
-    def usually_wins(self, conditions: Conditions) -> bool:
-        return conditions.device.type == "cpu" and conditions.is_lowered
-
-    def install(self, undo: ExitStack) -> None:
-        # On the calling modules, not around the model, so that checkpointing repeats it.
-        for module in self._callers:
-            undo.callback(self.context.intercept(module, self._with_kernel))
+    def apply(self, choice: Choice) -> None:
+        for name in choice.places:
+            self.intercept(name, self._with_kernel, TRAINING_MODE)
 
     def _with_kernel(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        with _Kernel(self.choice):
+        with _Kernel(self.choice.value):
             return forward(*args, **kwargs)
+
+
+def _is_lowered(profile: Profile) -> bool:
+    return any(op.name == ATTENTION and profile.runs_in_16_bits(op) for op in profile.products)

@@ -1,9 +1,6 @@
 """CUDA graphs through torch's mode "reduce-overhead", for steps that wait for kernel launches."""
 
-import functools
 import itertools
-import math
-import statistics
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -11,24 +8,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from sooner._torch_private import has_cuda_graph_trees
-from sooner.autotune.method import Conditions
-from sooner.errors import summarize
-from sooner.profile.pytree import leaves, map_tensors, tensors_in
-from sooner.profile.snapshot import Attributes
-from sooner.profile.trace import Trace, nodes_behind
-from sooner.runtime.dry_run import DryRun
-from sooner.runtime.events import Call, StepTimes
+from sooner._torch_private import has_cuda_graph_trees, in_backward
+from sooner.profile.profile import Profile
+from sooner.profile.pytree import map_tensors, tensors_in
+from sooner.profile.trace import nodes_behind
+from sooner.runtime.events import Update
 from sooner.runtime.interception import Around
-from sooner.transforms.compiling import (
-    Compiling,
-    is_value,
-    new_compiler,
-    seconds_to_compile,
-)
+from sooner.transforms.base import Choice
+from sooner.transforms.compiling import Compiling, new_compiler
 
-# At 2 TB/s, reading and writing so many float32 numbers takes about as long as a launch or two.
-_MOST_MEAN_ELEMENTS = 1 << 22
 _MOST_MISSES, _NODES_SEARCHED = 16, 64
 
 
@@ -46,8 +34,7 @@ class CudaGraphs(Compiling):
     name = "cuda_graphs"
     part_of = "compile"
     fails_when_sharded = "its graphs would hold the gathered weights"
-    # Torch runs a graph's code once as it is, and records it on the next call.
-    warm_updates = 2
+    minds_hooks = True
 
     # The autograd node of the last replay. All graphs of a process share their memory.
     _last_node: ClassVar[Callable[[], Any] | None] = None
@@ -57,45 +44,47 @@ class CudaGraphs(Compiling):
         self._compiler: Around | None = None
         self._may_recompile, self._misses = True, 0
 
-    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
-        if not can_capture(dry_run.device):
-            return "it needs a CUDA device"
+    def choose(self, profile: Profile) -> Choice:
+        if not can_capture(profile.device):
+            return self.off("it needs a CUDA device")
+        if self.must_pay:
+            return self.off("it has not run on a real GPU yet, so it is used only on request")
         if self.context.collectives is not None:
-            return "it is not used with several ranks"
+            return self.off("it is not used with several ranks")
+        if self.context.is_compiled_by_user:
+            return self.off("you compile the model yourself")
         if self.context.has_freezing:
-            return "every freezing depth would need a graph of its own"
-        if CudaGraphs._last_node is None and has_cuda_graph_trees(dry_run.device):
-            return "it would overwrite the outputs of your own CUDA graphs"
-        self._mean_elements = statistics.fmean([0, *(math.prod(op.shape) for op in trace.ops)])
+            return self.off("every freezing depth would need a graph of its own")
+        if CudaGraphs._last_node is None and has_cuda_graph_trees(profile.device):
+            return self.off("it would overwrite the outputs of your own CUDA graphs")
+        if any(call.returns_object for call in profile.trace.calls if call.parent is None):
+            return self.off(
+                "the model returns an object, whose tensors the next step would overwrite"
+            )
+        if profile.hooked or any(op.is_kept for op in profile.trace.ops):
+            return self.off(
+                "the model or a hook keeps a tensor, which the next step would overwrite"
+            )
+        return Choice(True)
+
+    def apply(self, choice: Choice) -> None:
+        super().apply(choice)
         self._may_recompile = True
-        return super().obstacle(dry_run, trace) or dry_run.failure or _what_would_leak(dry_run)
+        self.wrap_passes(self._run)
 
-    def ways(self, conditions: Conditions) -> Sequence[bool] | str:
-        if conditions.is_timed and self._mean_elements > _MOST_MEAN_ELEMENTS:
-            return "the model's kernels take longer than their launches"
-        return [True]
-
-    def seconds_to_try(self, choice: Any) -> float:
-        return seconds_to_compile(self.operators)
-
-    def before_forward(self, call: Call) -> None:
-        if not self.may_compile(call) or self.shapes_change or call.recomputing:
-            return
-        if _is_needed(CudaGraphs._last_node) or (not call.is_dry_run and _saving_is_hooked()):
-            return
-        call.args, call.kwargs = (call.function, call.args, call.kwargs), {}
-        call.function, call.is_compiled = functools.partial(self._replay, call.is_dry_run), True
-
-    def _replay(self, is_dry_run: bool, *call: Any) -> Any:
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_free = not (in_backward() or _is_needed(CudaGraphs._last_node) or _saving_is_hooked())
+        if not (self.may_compile and is_free) or self.shapes_change:
+            return forward(*args, **kwargs)
         if self._compiler is None:
             # Between two graphs, the model's own code would be handed memory that is overwritten.
             self._compiler = new_compiler(mode="reduce-overhead", fullgraph=True, dynamic=False)
-        if is_dry_run or self._may_recompile:
-            output = self._compiler(*call)
-        else:  # a model that has changed, as by a new hook, has not been checked
+        if self._may_recompile:
+            output = self._compiler(forward, args, kwargs)
+        else:  # a model that has changed may keep tensors
             with torch.compiler.set_stance("eager_on_recompile"):
-                output = self._compiler(*call)
-        self._may_recompile = is_dry_run
+                output = self._compiler(forward, args, kwargs)
+        self._may_recompile = False
         nodes = itertools.islice(nodes_behind(tensors_in(output)), _NODES_SEARCHED)
         node = next((node for node in nodes if node.name() == "CompiledFunctionBackward"), None)
         self._misses = 0 if node else self._misses + 1
@@ -106,14 +95,14 @@ class CudaGraphs(Compiling):
 
     def may_have_caused(self, error: Exception) -> bool:
         is_about_graphs = any(word in str(error).lower() for word in ("cudagraph", "captur"))
-        return super().may_have_caused(error) or (self.is_on and is_about_graphs)
+        return super().may_have_caused(error) or is_about_graphs
 
-    def end_update(self, times: StepTimes | None) -> None:
-        super().end_update(times)
-        if self.shapes_change and (self.is_on or self.is_open):
-            self.step_back("the batches keep changing shape, and a graph has one")
-        elif self.is_on and self._misses >= _MOST_MISSES:
-            self.step_back("the model has changed since its graph was recorded")
+    def _note_update(self, update: Update) -> None:
+        super()._note_update(update)
+        if self.shapes_change:
+            self.stand_aside("the batches keep changing shape, and a graph has one", for_good=True)
+        elif self._misses >= _MOST_MISSES:
+            self.stand_aside("the model has changed since its graph was recorded", for_good=True)
 
 
 def _copy_gradients(gradients: Sequence[Any], incoming: Any) -> tuple[Any, ...]:
@@ -138,22 +127,3 @@ def _saving_is_hooked() -> bool:
             return False
     except RuntimeError:
         return True
-
-
-def _what_would_leak(dry_run: DryRun) -> str | None:
-    """Tensors that leave the pass in a way in which they cannot be copied."""
-
-    def look() -> str | None:
-        attributes = Attributes(dry_run.model)
-        with dry_run.passing(()) as output:
-            if strangers := [leaf for leaf in leaves(output) if not is_value(leaf)]:
-                kind = type(strangers[0]).__name__
-                return f"the model returns a {kind}, whose tensors the next step would overwrite"
-            if next(attributes.new_tensors(), None) is not None:
-                return "the model or a hook keeps a tensor, which the next step would overwrite"
-        return None
-
-    try:
-        return dry_run.sandboxed(look)
-    except Exception as error:
-        return f"a dry run of the model failed ({summarize(error)})"

@@ -1,84 +1,75 @@
 """Dropout on a CPU from one random byte an element, where torch draws a 64-bit number."""
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from sooner._versions import open_multi_head_attention
-from sooner.autotune.method import Conditions
-from sooner.functional.dropout import draw_seed, keep_mask
-from sooner.profile.trace import Op, Trace
-from sooner.runtime.dry_run import DryRun
-from sooner.runtime.method import AUTO, Stage
-from sooner.transforms.masks import OwnMasks
+from sooner.functional.dropout import dropout
+from sooner.profile.profile import Profile
+from sooner.profile.sandbox import device_of
+from sooner.profile.trace import Op
+from sooner.runtime.technique import AUTO, Stage
+from sooner.runtime.wrappers import ANY_MODE
+from sooner.transforms.base import Choice, Transform
 
 # Below this many elements, setting up a generator costs more than it saves.
 _LEAST_ELEMENTS = 1 << 15
 
 
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    is_dense = input.layout == torch.strided and not input.is_nested and input.is_cpu
-    if not (
-        is_dense and input.is_floating_point() and training and isinstance(p, float) and 0 < p < 1
-    ):
-        return F.dropout(input, p, training, inplace)
-    keep = keep_mask(input.shape, p, draw_seed(), input.device)
-    return (input.mul_(keep) if inplace else input * keep).mul_(1 / (1 - p))
+class Dropout(Transform):
+    """The masks have the distribution of torch's, and follow from its generator.
 
-
-class _Masks(TorchFunctionMode):
-    def __init__(self, least_elements: int) -> None:
-        super().__init__()
-        self.least_elements = least_elements
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.dropout and type(args[0]) is Tensor and args[0].numel() >= self.least_elements:
-            return _dropout(*args, **kwargs)
-        if func is F.multi_head_attention_forward:
-            with self:
-                return open_multi_head_attention(*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-class Dropout(OwnMasks):
-    """The masks have the distribution of torch's, and follow from its generator."""
+    It acts from the first pass on, with or without gradients, so any replay gets the same masks.
+    """
 
     name = "dropout"
-    # Outside the attention kernel, whose own dropout it then sees.
     stage = Stage.RUNTIME
+    starts_early = True
 
-    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
+    def reopen(self) -> None:
+        super().reopen()
         self._least_elements = _LEAST_ELEMENTS if self.use == AUTO else 1
+        if self.applied is not False and not self._refusal():
+            for module in filter(_is_dropout, self.context.model.modules()):
+                self._take_over(module)
 
-        def drops(op: Op) -> bool:
-            return trace.is_dropout(op) and math.prod(op.shape) >= self._least_elements
+    def _refusal(self) -> str | None:
+        if (device := device_of(self.context.model).type) != "cpu":
+            return f"on a {device} device, torch's own dropout is cheap"
+        return "you compile the model yourself" if self.context.has_compiled_modules else None
 
-        super().obstacle(dry_run, trace)
-        self._callers = trace.callers(drops)
-        if dry_run.device.type != "cpu":
-            return f"on a {dry_run.device.type} device, torch's own dropout is cheap"
-        if self.context.is_compiled_by_user:
-            return "you compile the model yourself"
-        return None if self._callers else "the model has no dropout on a large tensor"
+    def choose(self, profile: Profile) -> Choice:
+        def is_large(op: Op) -> bool:
+            return op.name == "dropout" and op.size >= self._least_elements
 
-    def usually_wins(self, conditions: Conditions) -> bool:
-        return True
+        layers = [m for m in profile.trace.callers(is_large) if _is_dropout(m) and m.p]
+        if reason := self._refusal():
+            return self.off(reason)
+        if not layers:
+            return self.off("the model has no dropout layer on a large tensor")
+        return Choice(
+            True, f"{len(layers)} layer{'s' * (len(layers) > 1)}", profile.names_of(layers)
+        )
 
-    def install(self, undo: ExitStack) -> None:
-        for module in self._callers:
-            undo.callback(self.context.intercept(module, self._with_cheap_masks))
+    def apply(self, choice: Choice) -> None:
+        for name in choice.places:
+            self._take_over(self.context.model.get_submodule(name))
 
-    def _with_cheap_masks(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.is_acting:
+    def _take_over(self, layer: nn.Module) -> None:
+        self.intercept(layer, functools.partial(self._run, layer), ANY_MODE)
+
+    def _run(self, layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        input = args[0] if args else None
+        if torch.compiler.is_compiling() or not layer.training or type(input) is not Tensor:
             return forward(*args, **kwargs)
-        with _Masks(self._least_elements):
+        is_dense = input.is_cpu and input.layout == torch.strided and not input.is_nested
+        if not (is_dense and input.is_floating_point()) or input.numel() < self._least_elements:
             return forward(*args, **kwargs)
+        return dropout(input, layer.p, True, layer.inplace)
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return type(module).forward is nn.Dropout.forward

@@ -1,79 +1,87 @@
 """Casts each frozen weight to 16 bits once, where autocast would on every pass."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from sooner.autotune.method import Autotuned, Conditions
-from sooner.profile.sandbox import Inputs
-from sooner.profile.trace import Trace
-from sooner.profile.weights import linear_maps
-from sooner.runtime.dry_run import DryRun
-from sooner.runtime.events import Call
-from sooner.runtime.method import Stage
-from sooner.transforms.cast_weight import CastWeight, copies_of, hold, release
+from sooner._torch_private import convolve, is_unchanged, mark_unchanged
+from sooner.profile.profile import Profile
+from sooner.runtime.technique import Stage
+from sooner.runtime.wrappers import TRAINING_MODE
+from sooner.transforms.base import Choice, Transform
+
+_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 
 
-class FrozenWeights(Autotuned):
-    """The products get the same operands as without it, so every result is the same too."""
+class FrozenWeights(Transform):
+    """The parameters stay as they are, and the products get the operands that autocast gives."""
 
     name = "frozen_weights"
-    # After compilation, to see which passes that takes.
+    # Its wrappers replace a layer's `forward`, so they lie inside all others.
     stage = Stage.COMPILATION
-    changes_rounding = False
-    needless_beside = ("compile", "cuda_graphs")
     fails_when_sharded = "FSDP2 gathers and casts the weights itself"
 
-    def set_up(self) -> None:
-        self._weights: list[nn.Parameter] = []
-        self._held: list[nn.Parameter] = []
-        super().set_up()
-
-    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
-        used = dict.fromkeys(w for op, w, _ in linear_maps(trace) if op.name != "embedding")
-        self._weights = [
-            weight
-            for weight in used
-            if type(weight) is nn.Parameter and weight.dtype == torch.float32
-            if not weight.requires_grad
-        ]
-        if not self._weights:
-            return "no product has a frozen float32 weight"
+    def choose(self, profile: Profile) -> Choice:
+        frozen = [op for op in profile.products if _has_frozen_weight(op.module)]
+        layers = {op.module for op in frozen if not self.must_pay or profile.runs_in_16_bits(op)}
+        if not frozen:
+            return self.off("no layer has a frozen float32 weight")
         if self.context.has_compiled_modules:
-            return "you compile the model yourself"
-        return None
+            return self.off("you compile the model yourself")
+        if not layers or (self.must_pay and not profile.is_autocast):
+            return self.off("the products run in float32")
+        return Choice(
+            True, f"{len(layers)} weight{'s' * (len(layers) > 1)}", profile.names_of(layers)
+        )
 
-    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[bool] | str:
-        return [True] if conditions.is_lowered else "the products run in float32"
+    def apply(self, choice: Choice) -> None:
+        # By a weight's memory, which a copy does not outlive: what was cast, and the copy.
+        self._copies: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.undo.callback(self._copies.clear)
+        for layer in map(self.context.model.get_submodule, choice.places):
+            self.intercept(layer, functools.partial(self._run, layer), TRAINING_MODE)
 
-    @property
-    def scope(self) -> str:
-        copies = [count for count in map(copies_of, self._weights) if count]
-        return f"{len(copies)} weights, {copies.count(1)} in one copy" if copies else ""
+    def _run(self, layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        weight = layer.weight
+        is_cast = torch.is_autocast_enabled(weight.device.type) and len(args) == 1 and not kwargs
+        if torch.compiler.is_compiling() or not is_cast or not _is_frozen(weight):
+            return forward(*args, **kwargs)
+        if (copy := self._copy_of(weight)) is None:
+            return forward(*args, **kwargs)
+        if isinstance(layer, nn.Linear):
+            return F.linear(args[0], copy, layer.bias)
+        return convolve(layer, args[0], copy)
 
-    def install(self, undo: ExitStack) -> None:
-        undo.callback(self._release)
+    def _copy_of(self, weight: Tensor) -> Tensor | None:
+        """Any write to the weight's memory, also through `.data`, takes its mark away."""
+        memory, dtype = weight.untyped_storage(), torch.get_autocast_dtype(weight.device.type)
+        if not memory.resizable():  # NumPy or a file shares it, and may write unseen
+            return None
+        view = dtype, weight.shape, weight.stride(), weight.storage_offset()
+        known, copy = self._copies.get(memory, (None, None))
+        if known != view or not is_unchanged(weight):
+            if memory.is_shared() and weight.is_cpu:
+                return None
+            with torch.inference_mode(False):
+                copy = weight.to(dtype)
+            mark_unchanged(weight)
+            self._copies[memory] = view, copy
+        return copy
 
-    def _release(self) -> None:
-        for weight in self._weights:
-            release(weight)
 
-    def before_evaluation(self, inputs: Inputs) -> None:
-        self._release()
+def _is_frozen(weight: Any) -> bool:
+    return (
+        type(weight) is nn.Parameter and weight.dtype == torch.float32 and not weight.requires_grad
+    )
 
-    def before_forward(self, call: Call) -> None:
-        self._held = []
-        if not (self.is_on and self.is_installed) or call.is_dry_run or call.recomputing:
-            return
-        if call.is_compiled or self.context.is_compiled_by_user:
-            return self._release()
-        for weight in self._weights:
-            hold(weight)
-        self._held = [weight for weight in self._weights if type(weight) is CastWeight]
 
-    def after_forward(self, call: Call) -> None:
-        """A weight that the model also reads in another way would be cast anew on every pass."""
-        if read := {weight for weight in self._held if type(weight) is not CastWeight}:
-            self._weights = [weight for weight in self._weights if weight not in read]
+def _has_frozen_weight(layer: nn.Module) -> bool:
+    is_plain = type(layer).forward in _FORWARDS and not hasattr(layer, "_hf_hook")
+    return is_plain and _is_frozen(layer.weight)

@@ -1,24 +1,23 @@
 """Switches a torch optimizer to its fused or foreach implementation."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sooner.autotune.method import Autotuned, Conditions
 from sooner.errors import summarize
+from sooner.hardware.timings import measure
 from sooner.optim.fused import Fusion, move_steps
 from sooner.optim.optimizers import Group, innermost, is_torchs_own, override
-from sooner.profile.trace import Trace
-from sooner.runtime.dry_run import DryRun
+from sooner.profile.profile import Profile
 from sooner.runtime.events import Update
-from sooner.runtime.method import Stage
+from sooner.runtime.technique import Stage
 from sooner.shards import local
+from sooner.transforms.base import Choice, Transform
 
 _FLAGS: dict[str, dict[str, bool]] = {
     "default": {},
@@ -27,33 +26,40 @@ _FLAGS: dict[str, dict[str, bool]] = {
 }
 # The check's optimizers get copies of so many tensors, each cut to about so many elements.
 _SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 8, 1 << 13
+# Its gain is timed on copies of the first tensors, with about so many elements.
+_TIMED_ELEMENTS = 1 << 22
 _CPU = torch.device("cpu")
 
 
-class FusedOptimizer(Autotuned):
+class FusedOptimizer(Transform):
     """The flag is set only while `step` runs, so groups and checkpoints do not change."""
 
     name = "fused_optimizer"
     stage = Stage.RUNTIME
     choices = tuple(_FLAGS)
-    phase, least_gain = "optimizer", 0.05
+    speeds_up_passes = False
     gives_way_to = ("dim_reduce",)
 
     def set_up(self) -> None:
         super().set_up()
-        self._objections: dict[tuple[Any, ...], str | None] = {}
+        self._faults: dict[tuple[Any, ...], str | None] = {}
         self._fusion = Fusion()
 
-    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
-        optimizer = innermost(self.context.optimizer)
+    def choose(self, profile: Profile) -> Choice:
+        optimizer, wanted = innermost(self.context.optimizer), self.wanted
         kind, offered = type(optimizer).__name__, self._offered(optimizer)
         if not is_torchs_own(optimizer):
-            return f"{kind} is not one of torch's optimizers"
-        if not offered or self.choice not in ("default", *offered):
-            return f"{kind} has no {self.choice if self.is_on else 'faster'} implementation"
-        if not any(map(_is_open, optimizer.param_groups)):
-            return "you have chosen the optimizer's implementation yourself"
-        return None
+            return self.off(f"{kind} is not one of torch's optimizers")
+        if not offered or wanted not in (None, *offered):
+            return self.off(f"{kind} has no {wanted or 'faster'} implementation")
+        if not (groups := list(filter(_is_open, optimizer.param_groups))):
+            return self.off("you have chosen the optimizer's implementation yourself")
+        group, refusals = max(groups, key=lambda group: len(group["params"])), []
+        for name in [wanted] if wanted else offered:
+            if wanted or (fault := self._fault(optimizer, group, name)) is None:
+                return Choice(name, f"torch's {name} implementation")
+            refusals.append(f"{name}: {fault}")
+        return self.off("; ".join(refusals))
 
     def _offered(self, optimizer: Optimizer) -> list[str]:
         # Adafactor has a `fused` entry but no such kernel; its check fails, and says so.
@@ -62,42 +68,30 @@ class FusedOptimizer(Autotuned):
         lacks_fused = isinstance(optimizer, torch.optim.SGD) and self.context.is_sharded
         return [name for name in offered if not (name == "fused" and lacks_fused)]
 
-    def candidates(self, dry_run: DryRun, conditions: Conditions) -> Sequence[str] | str:
-        optimizer = innermost(self.context.optimizer)
-        group = max(filter(_is_open, optimizer.param_groups), key=lambda g: len(g["params"]))
-        objections = {
-            name: self._objection(optimizer, group, name) for name in self._offered(optimizer)
-        }
-        passed = [name for name, objection in objections.items() if objection is None]
-        return passed[:1] or "; ".join(f"{name}: {why}" for name, why in objections.items())
-
-    def usually_wins(self, conditions: Conditions) -> bool:
-        return True
-
-    def _objection(self, optimizer: Optimizer, group: Group, name: str) -> str | None:
+    def _fault(self, optimizer: Optimizer, group: Group, name: str) -> str | None:
         """An update cannot be taken back, so an implementation is checked on copies first."""
         first = group["params"][0]
         key = (type(optimizer), name, first.device, first.dtype)
-        if key not in self._objections:
+        if key not in self._faults:
             try:
                 weights, expected = (_stepped(optimizer, group, n) for n in (name, "default"))
                 is_close = all(
                     map(functools.partial(torch.allclose, rtol=1e-3, atol=1e-5), weights, expected)
                 )
-                self._objections[key] = None if is_close else "it gives other weights"
+                self._faults[key] = None if is_close else "it gives other weights"
             except Exception as error:
-                self._objections[key] = f"it failed ({summarize(error)})"
-        return self._objections[key]
+                self._faults[key] = f"it failed ({summarize(error)})"
+        return self._faults[key]
 
-    def install(self, undo: ExitStack) -> None:
-        """Step counts move here and not in the first step, whose time a trial would count."""
-        if self.choice != "fused":
+    def apply(self, choice: Choice) -> None:
+        self.listen(self.context.wrappers.on_step, self._before_step)
+        if choice.value != "fused":
             return
-        undo.callback(self._move_steps, to_host=True)
+        self.undo.callback(self._move_steps, to_host=True)
         self._move_steps(to_host=False)
         for optimizer in self._own_optimizers():
             hook = optimizer.register_state_dict_post_hook(_save_steps_on_host, prepend=True)
-            undo.enter_context(hook)
+            self.undo.enter_context(hook)
 
     def _own_optimizers(self) -> list[Optimizer]:
         optimizers = filter(is_torchs_own, map(innermost, self.context.optimizers))
@@ -110,19 +104,38 @@ class FusedOptimizer(Autotuned):
                     states = (optimizer.state[parameter] for parameter in held)
                     move_steps(states, _CPU if to_host else held[0].device)
 
-    def before_update(self, update: Update, optimizer: Optimizer) -> None:
-        if not (
-            self.is_on and is_torchs_own(optimizer) and self.choice in self._offered(optimizer)
-        ):
+    def _before_step(self, update: Update, optimizer: Optimizer) -> None:
+        name = self.choice.value
+        if not (is_torchs_own(optimizer) and name in self._offered(optimizer)):
             return
         is_first = optimizer is innermost(self.context.optimizer)
         for group in optimizer.param_groups:
             if not (group["params"] and _is_open(group)):
                 continue
-            if not is_first and self._objection(optimizer, group, self.choice):
+            if not is_first and self._fault(optimizer, group, name):
                 continue
-            if self.choice != "fused" or self._fusion.make_fit(optimizer, group):
-                override(update.scope, group, **_flags(group, self.choice))
+            if name == "fused":
+                if not self._fusion.make_fit(optimizer, group):
+                    continue
+                # Unlike any other write, the fused kernel leaves version counters as they are.
+                trained = [p for p in group["params"] if p.grad is not None]
+                update.scope.callback(torch.autograd.graph.increment_version, trained)
+            override(update.scope, group, **_flags(group, name))
+
+    def saved_seconds(self) -> float:
+        optimizer = innermost(self.context.optimizer)
+        groups = list(filter(_is_open, optimizer.param_groups))
+        trained = [local(p.detach()) for g in groups for p in g["params"] if p.requires_grad]
+        sizes = list(itertools.accumulate(weight.numel() for weight in trained))
+        count = max(1, sum(size <= _TIMED_ELEMENTS for size in sizes))
+        if not trained or not sizes[count - 1]:
+            return 0.0
+        ways: dict[str, Any] = {
+            name: _copy_of(optimizer, groups[0], name, [w.clone() for w in trained[:count]]).step
+            for name in ("default", self.choice.value)
+        }
+        seconds = measure(trained[0].device, ways)
+        return (seconds["default"] - seconds[self.choice.value]) * sizes[-1] / sizes[count - 1]
 
 
 def _save_steps_on_host(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -139,14 +152,19 @@ def _stepped(optimizer: Optimizer, group: Group, name: str) -> list[Tensor]:
     parameters = [p for p in group["params"] if p.requires_grad] or group["params"]
     chosen = parameters[:: math.ceil(len(parameters) / _SAMPLE_TENSORS)]
     weights = [_sample_of(parameter) for parameter in chosen]
+    copy = _copy_of(optimizer, group, name, weights)
+    for _ in range(3):
+        copy.step()
+    return weights
+
+
+def _copy_of(optimizer: Optimizer, group: Group, name: str, weights: list[Tensor]) -> Any:
+    """An optimizer like the user's, for `weights`, which get made-up gradients."""
     for weight in weights:
         weight.grad = weight.sin() + 0.1
     options: dict[str, Any] = {key: group[key] for key in optimizer.defaults if key in group}
     kind: Any = type(optimizer)
-    copy = kind([{**options, **_flags(group, name), "params": weights, "lr": 0.1}])
-    for _ in range(3):
-        copy.step()
-    return weights
+    return kind([{**options, **_flags(group, name), "params": weights, "lr": 0.1}])
 
 
 def _flags(group: Group, name: str) -> dict[str, bool]:

@@ -1,37 +1,29 @@
 """TensorFloat-32 for float32 matrix products on CUDA."""
 
-from contextlib import ExitStack
-
 import torch
 
 from sooner._versions import cuda_matmul_precision, tf32_matmuls
-from sooner.autotune.method import Autotuned
-from sooner.profile.trace import Trace
-from sooner.runtime.dry_run import DryRun
+from sooner.hardware.switches import Switch
+from sooner.profile.profile import Profile
+from sooner.transforms.base import Choice, Transform
 
-_REFUSED = "you have asked torch for full float32 precision"
+_SWITCH = Switch(tf32_matmuls)
 
 
-class TF32(Autotuned):
-    """A setting of the whole process, since the backward pass runs outside the model's call."""
+class TF32(Transform):
+    """Only on request, since it also rounds the products that must stay in float32."""
 
     name = "tf32"
-    lowers_precision = True
 
-    def obstacle(self, dry_run: DryRun, trace: Trace) -> str | None:
-        device = dry_run.device
+    def choose(self, profile: Profile) -> Choice:
+        device = profile.device
         if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-            return "it needs a CUDA device, Ampere or newer"
+            return self.off("it needs a CUDA device, Ampere or newer")
         if cuda_matmul_precision() == "ieee":
-            return _REFUSED
-        if not self.is_on and cuda_matmul_precision() == "tf32":
-            return "it is on already"
-        return None
+            return self.off("you have asked torch for full float32 precision")
+        if self.must_pay:
+            return self.off("it rounds every product of an update, so it is used only on request")
+        return Choice(True, "for the whole process, during each update")
 
-    def install(self, undo: ExitStack) -> None:
-        if cuda_matmul_precision() != "ieee":
-            undo.enter_context(tf32_matmuls())
-
-    def begin_update(self, dry_run: DryRun) -> None:
-        if self.is_on and cuda_matmul_precision() != "tf32":
-            self.step_back(_REFUSED)
+    def apply(self, choice: Choice) -> None:
+        self.hold_in_updates(_SWITCH)

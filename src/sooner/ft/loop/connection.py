@@ -32,7 +32,9 @@ class Connection:
         runtime = self._runtime
         if self.collectives is None or runtime is None:
             return bool(self._sharded)
-        by_method = any(method.update_has_collectives for method in runtime.methods)
+        by_method = any(
+            part and part.update_has_collectives for part in (*runtime.methods, runtime.tuner)
+        )
         return len(set(self.parts)) > 1 or runtime.budget.total_seconds is not None or by_method
 
     def open(self, signature: str) -> None:

@@ -30,7 +30,9 @@ class Updater:
         self._optimizer = optimizer
         self.runtime = runtime_of(optimizer)
         methods = self.runtime.methods if self.runtime else []
-        if runs_line_search(optimizer) or any(method.replaces_optimizer for method in methods):
+        if runs_line_search(optimizer) or (
+            self.runtime and self.runtime.pipeline.replaces_optimizer
+        ):
             raise ConfigError(
                 "A line search, as in L-BFGS and dim_reduce, needs a closure, and a commit has "
                 "none. Train that stage without a Job."

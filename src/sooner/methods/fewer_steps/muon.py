@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
-from sooner.autotune.hardware import has_native_bfloat16
 from sooner.errors import ConfigError, real_number
+from sooner.hardware.devices import has_native_bfloat16
 from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, InsideOptimizer
 from sooner.methods.fewer_steps.hidden_weights import (
     NO_HIDDEN_WEIGHT,

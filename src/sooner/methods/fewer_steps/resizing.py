@@ -151,12 +151,12 @@ class Resizing(RuleBased):
         if self.is_automatic and self.applied and self._is_early():
             self._has_evaluated = True
             if not self.context.in_lockstep:
-                self.step_back(_EVALUATES)
+                self.take_blame(_EVALUATES)
 
     def may_have_caused(self, error: Exception) -> bool:
         return self._scale < 1
 
-    def step_back(self, reason: str) -> None:
+    def take_blame(self, reason: str) -> None:
         """Leaves `failure` unset: one rank may stop alone, and must still plan with the rest."""
         self._stopped = reason
         self.stand_aside(reason)
@@ -171,7 +171,7 @@ class Resizing(RuleBased):
             reason = self.context.any_reason(self._reason_against_learning(dry_run))
         if reason:
             self._verdict = reason
-            self.step_back(reason)
+            self.take_blame(reason)
 
     def _reason_against_learning(self, dry_run: DryRun) -> str | None:
         """Whether what the model has learnt from small images holds for full ones."""

@@ -204,9 +204,9 @@ class SolvedHead(RuleBased):
             return
         collectives = self.context.collectives
         if collectives is not None and not self.context.in_lockstep:
-            return self.step_back("ranks are out of step in a Join block")
+            return self._stop("ranks are out of step in a Join block")
         if reason := self.context.any_reason(_OTHER_LOSS if self._has_other_loss else None):
-            return self.step_back(reason)
+            return self._stop(reason)
         classes, width = self._head.weight.shape
         if new is None:
             device = float64_device(self._head.weight.device)
@@ -217,9 +217,9 @@ class SolvedHead(RuleBased):
         kept = 1 - share.clamp(max=1 / _MEMORY_UPDATES)
         self._moments = new if self._moments is None else new + kept * self._moments.to(new)
 
-    def step_back(self, reason: str) -> None:
-        super().step_back(reason)
+    def _stop(self, reason: str) -> None:
         self._verdict = reason
+        self.stand_aside(reason, for_good=True)
 
     @torch.no_grad()
     def after_update(self) -> None:

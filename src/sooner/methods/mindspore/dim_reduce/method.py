@@ -47,7 +47,7 @@ class DimReduce(Method):
 
     name = "dim_reduce"
     stage = Stage.UPDATE
-    has_switch = replaces_optimizer = True
+    has_switch = True
     fails_when_sharded = "each worker must hold all weights. Use DistributedDataParallel"
 
     def __init__(

@@ -1,0 +1,82 @@
+"""What a device can do, and how much room it has."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sooner._torch_private import onednn_runs_bfloat16
+from sooner._versions import cpu_has_bfloat16, cpu_name
+
+# For versions 2 and 1 of Linux's control groups: the limit, and the statistic that counts for it.
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_LIMITS = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return cpu_name() if device.type == "cpu" else f"{device.type} beside {cpu_name()}"
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cpu":
+        return False
+    return cpu_has_bfloat16() and onednn_runs_bfloat16()
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, once the device has caught up."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+class Timer:
+    """Times what a device does between its creation and `stop`. Only reading waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._mark()
+
+    def _mark(self) -> "float | torch.Event":
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self._device))
+        return event
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    @property
+    def seconds(self) -> float:
+        start: Any = self._start
+        if isinstance(self._end, float):
+            return float(self._end - start)
+        self._end.synchronize()
+        return float(start.elapsed_time(self._end)) / 1000
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. What torch's own cache holds counts as free."""
+    if device.type != "cuda":
+        import psutil  # here, since every script pays for what the core imports
+
+        return min([int(psutil.virtual_memory().available), *_room_in_container()])
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _room_in_container() -> Iterator[int]:
+    """psutil reports the host's memory."""
+    for name, used in _MEMORY_LIMITS.items():
+        path = _CGROUP / name
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            words = path.with_name("memory.stat").read_text().split()
+            yield int(limit) - int(dict(zip(words[::2], words[1::2], strict=True)).get(used, 0))

@@ -1,0 +1,33 @@
+"""Settings of the whole process that several runs, in several threads, may hold at once."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+
+class Switch:
+    """Enters a context for its first holder, and leaves it after the last.
+
+    Were each holder to save and restore the setting, two threads could leave it on for ever.
+    """
+
+    def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._context, self._lock = context, threading.RLock()
+        self._holders, self._entered = 0, ExitStack()
+
+    @property
+    def is_held(self) -> bool:
+        return self._holders > 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._entered.enter_context(self._context())
+            self._holders += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._entered.close()

@@ -1,0 +1,99 @@
+"""Sends float32 matrix products on a CPU to oneDNN, where that is quicker and as exact."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from sooner._versions import cpu_matmul_is_default, cpu_name, onednn_matmuls
+from sooner.hardware.switches import Switch
+from sooner.hardware.timings import time_operators
+from sooner.profile.products import CONVOLUTION_NAMES
+from sooner.profile.profile import Profile
+from sooner.runtime.wrappers import Kind
+from sooner.transforms.base import Choice, Transform
+
+# The two libraries are either level or far apart, so this line is never near.
+_LEAST_SPEED_UP = 1.35
+# For each thread, a call of oneDNN costs as much as it saves on so many multiplications.
+_BREAK_EVEN = 1 << 20
+# Between float32's error, which is near 1e-7, and TensorFloat-32's, which is near 1e-4.
+_MOST_ERROR = 5e-6
+_CPU, _SIDE, _REPEATS = torch.device("cpu"), 256, 12
+
+SWITCH = Switch(onednn_matmuls)
+
+
+class OneDnn(Transform):
+    """Torch calls oneDNN for float32 only if it may round. Without AMX, it then does not."""
+
+    name = "onednn"
+
+    def choose(self, profile: Profile) -> Choice:
+        if profile.device.type != "cpu":
+            return self.off("it is for a CPU")
+        if torch.cuda.is_available():
+            return self.off("torch's setting for it would also round products on the GPU")
+        if not SWITCH.is_held and not cpu_matmul_is_default():
+            return self.off("you have set the precision of float32 products yourself")
+        if reason := _inexactness():
+            return self.off(reason)
+        if not self.must_pay:
+            return Choice(True)
+        sizes = [
+            p.multiplications
+            for op, p in profile.products.items()
+            if op.name not in CONVOLUTION_NAMES
+        ]
+        if sum(sizes) <= _BREAK_EVEN * torch.get_num_threads() * len(sizes):
+            return self.off("the model has no matrix products that are large enough")
+        is_amd = any(word in cpu_name() for word in ("AMD", "EPYC", "Ryzen"))
+        if is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            return Choice(True, "torch's default library does not use this processor's AVX-512")
+        if (speed_up := _speed_up()) is None:
+            return self.off("it is not known to pay here, and no timing can be kept")
+        detail = f"a float32 product is {speed_up:.1f}× as fast with it"
+        return (
+            Choice(True, detail) if speed_up > _LEAST_SPEED_UP else self.off(f"no gain: {detail}")
+        )
+
+    def apply(self, choice: Choice) -> None:
+        self.hold_in_updates(SWITCH)
+        self.wrap_passes(_with_switch, (Kind.EVALUATION, Kind.WITHOUT_GRADIENTS))
+
+
+def _with_switch(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    with SWITCH:
+        return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[torch.Tensor]:
+    with torch.autocast("cpu", enabled=False):
+        generator = torch.Generator().manual_seed(0)
+        yield torch.randn(_SIDE, _SIDE, generator=generator, dtype=torch.float32, device=_CPU)
+
+
+@functools.cache
+def _inexactness() -> str | None:
+    """Measured in each process, and never stored."""
+    with _scratch() as matrix, SWITCH:
+        exact = matrix[:16].double() @ matrix.double()
+        error = float(((matrix @ matrix)[:16] - exact).norm() / exact.norm())
+    return None if error < _MOST_ERROR else "on this processor it would round float32 products"
+
+
+def _speed_up() -> float | None:
+    def multiply(is_on: bool) -> None:
+        with onednn_matmuls(is_on):
+            torch.mm(matrix, matrix)
+
+    with _scratch() as matrix:
+        ways = {"default": False, "onednn": True}
+        timed: Any = {name: functools.partial(multiply, is_on) for name, is_on in ways.items()}
+        seconds = time_operators(_CPU, ["float32 product", _SIDE], timed, _REPEATS)
+    return None if seconds is None else seconds["default"] / seconds["onednn"]

@@ -1,0 +1,1 @@
+"""What bfloat16 and float16 share: where they may act, and the guard that watches them."""
