@@ -1,5 +1,6 @@
 """Settings of the whole process that several runs, in several threads, may hold at once."""
 
+import atexit
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -15,6 +16,7 @@ class Switch:
     def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
         self._context, self._lock = context, threading.RLock()
         self._holders, self._entered = 0, ExitStack()
+        atexit.register(self._entered.close)  # later, what undoes it may be gone
 
     @property
     def is_held(self) -> bool:

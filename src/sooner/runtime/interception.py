@@ -16,6 +16,7 @@ from sooner._versions import alike_for_dynamo
 
 # Receives the wrapped callable, the positional and the keyword arguments.
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_COPIED = (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__globals__", "__closure__")
 
 
 class _Wrapper:
@@ -30,8 +31,8 @@ class _Wrapper:
         self.inner_was_on_instance = name in vars(module)
         self.around: Around | None = around
         self.module = module
-        # Trainers pick a dataset's columns by the signature of `forward`.
-        functools.update_wrapper(self, self.inner, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), ())
+        # Trainers pick a dataset's columns by the signature of `forward`, and TorchScript reads it.
+        functools.update_wrapper(self, self.inner, _COPIED, ())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Accelerate binds this to the model once more when it takes its autocast off.
