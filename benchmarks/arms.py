@@ -12,9 +12,9 @@ import sooner
 from benchmarks.harness import Options, clock, new_process, peak_mebibytes
 from benchmarks.models import loss_of
 from benchmarks.tasks import TRAINABLE
-from sooner.hardware.devices import has_native_bfloat16
 from sooner.comparing.measuring import Booster
 from sooner.demo import training
+from sooner.hardware.devices import has_native_bfloat16
 
 # MindSpore's O1 on top of level "safe".
 SAFE_O1 = {"config": {"boost": {"mode": "manual", "less_bn": True, "grad_freeze": True}}}

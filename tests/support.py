@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sooner.transforms.base import Transform
 from sooner.methods import REGISTRY
 from sooner.shards import whole
+from sooner.transforms.base import Transform
 
 # `make gpu` sets it, for the contract suite and test_device.py.
 DEVICE = os.environ.get("SOONER_TEST_DEVICE", "cpu")

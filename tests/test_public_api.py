@@ -64,9 +64,10 @@ def test_the_public_api_is_as_recorded():
 def test_the_report_comes_as_a_dict_a_page_and_a_log(caplog):
     model = small_resnet()
     run = sooner.boost(model, sgd(model), config=pinned(channels_last=True))
-    with caplog.at_level(logging.INFO, "sooner"):
+    with caplog.at_level(logging.DEBUG, "sooner"):
         model(batch(0)[0])
-    assert "applied channels_last: pinned in the config" in caplog.messages
+    assert [r.message for r in caplog.records if r.levelname == "INFO"] == ["applied channels_last"]
+    assert "skipped compile: pinned in the config" in caplog.messages
     assert json.loads(json.dumps(run.as_dict()))["methods"]["channels_last"]["status"] == "applied"
     assert "level &#x27;safe&#x27;" in run._repr_html_()
 

@@ -69,7 +69,7 @@ def test_without_a_score_the_training_loss_is_named_as_such():
 
 
 def test_a_decay_that_was_still_to_come_shortens_the_advice():
-    assert 400 < advise(run("fast", worth=2, decays=True), [run("safe")]).updates < 500
+    assert advise(run("fast", 100, worth=2, decays=True), [run("safe", 100)]).updates == 4300
 
 
 def test_one_lucky_score_does_not_count():
@@ -81,12 +81,17 @@ def test_a_length_that_fell_short_is_not_advised_again():
     earlier = [run("fast", worth=2, decays=True), run("safe")]
     advice = advise(run("fast", 5, worth=1.9), earlier)
     assert "ended at 950, short of" in advice.finding
-    assert 500 < advice.updates < 700
+    assert advice.updates == 700
 
 
 @pytest.mark.parametrize("fast", [{"worth": 0.9}, {"worth": 1.3, "pace": 0.015}])
 def test_fast_is_advised_against_where_it_saves_no_time(fast):
-    assert advise(run("fast", **fast), [run("safe")]).remedy.endswith('use level "safe"')
+    advice = advise(run("fast", **fast), [run("safe")])
+    assert (advice.updates, advice.remedy.endswith('"safe"')) == (None, True)
+
+
+def test_a_length_that_rounds_up_to_the_usual_one_is_no_saving():
+    assert advise(run("fast", 1, worth=1.5), [run("safe", 2)]).updates is None
 
 
 @pytest.mark.parametrize(

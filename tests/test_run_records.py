@@ -115,6 +115,99 @@ def test_every_trial_of_a_sweep_gets_the_same_algorithm_and_one_summary():
     assert sum(n.copies for n in records()[0].networks if "muon" in n.changing) == 10
 
 
+@pytest.mark.parametrize("keeps_optimizers", [False, True])
+def test_a_sweep_that_resets_one_model_treats_its_trials_alike(keeps_optimizers):
+    write(f"""
+        model, kept = convolutional(), []
+        first = {{name: value.clone() for name, value in model.state_dict().items()}}
+        for trial in range(3):
+            model.load_state_dict(first)
+            optimizer = torch.optim.AdamW(model.parameters())
+            kept += [optimizer] * {keeps_optimizers}
+            print(classify(model, optimizer, 3))
+    """)
+    result = sooner_run("--level", "fast", "train.py")
+    assert (len(set(result.stdout.split())), "applied  muon" in result.stderr) == (1, True)
+
+
+def test_a_later_phase_with_a_new_optimizer_stays_boosted_and_keeps_its_algorithm():
+    write("""
+        from sooner.runtime.core import runtime_of
+        model = convolutional()
+        for phase in range(3):
+            classify(model, torch.optim.AdamW(model.parameters(), 0.01), 5)
+        print([method.name for method in runtime_of(model).methods if "safe" not in method.levels])
+    """)
+    assert sooner_run("--level", "fast", "train.py").stdout == "[]\n"
+
+
+@pytest.mark.parametrize("level", ["safe", "fast"])
+def test_a_dropped_model_is_freed_at_once(level):
+    write("""
+        import gc, weakref
+
+        def trial(kind):
+            model, head = convolutional() if kind == "images" else named("Body"), named("Head")
+            weights = [*model.parameters(), *head.parameters()] if kind == "two" else []
+            optimizer = torch.optim.AdamW(weights or model.parameters())
+            own, hooked = weakref.ref(optimizer), []
+            optimizer.register_step_post_hook(lambda seen, *_: hooked.append(seen is own()))
+            if kind == "images":
+                schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+                classify(model, optimizer, 20)
+            else:
+                train(model, optimizer, 20, lambda x: head(model(x)))
+            assert hooked == [True] * 20
+            weight = next(model.parameters())
+            return list(map(weakref.ref, (model, weight, optimizer.state[weight]["exp_avg"])))
+
+        gc.disable()
+        for kind in ("one", "two", "images"):
+            print(sum(reference() is not None for reference in trial(kind)))
+    """)
+    result = sooner_run("--level", level, "train.py")
+    assert result.stdout.split() == ["0"] * 3, result.stderr
+    assert sum(network.copies for network in records()[0].networks) == 3
+
+
+def test_threads_keep_their_output_and_end_as_they_do_alone():
+    write("""
+        import threading
+        models, losses = [convolutional() for _ in range(4)], [None] * 4
+        ready = threading.Barrier(4 if sys.argv[1:] else 1)
+
+        def fold(index):
+            optimizer = torch.optim.AdamW(models[index].parameters())
+            ready.wait()
+            losses[index] = classify(models[index], optimizer, 6)
+            sys.stdout.write("done\\n")
+
+        threads = [threading.Thread(target=fold, args=[index]) for index in range(4)]
+        for thread in threads:
+            thread.start()
+            sys.argv[1:] or thread.join()
+        for thread in threads:
+            thread.join()
+        print(losses)
+    """)
+    alone, together = (sooner_run("--level", "fast", "train.py", *w) for w in ([], ["together"]))
+    assert (together.stdout.count("done"), together.stdout) == (4, alone.stdout)
+    assert "sooner boosted Sequential (4 models):" in together.stderr
+
+
+def test_a_seeded_script_repeats_and_logs_little():
+    write("""
+        import logging
+        logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+        model = convolutional()
+        print(classify(model, torch.optim.AdamW(model.parameters(), 0.01), 45))
+    """)
+    first, second = (sooner_run("--report", "train.py") for _ in range(2))
+    assert first.stdout == second.stdout
+    assert 2 <= len(first.stdout.splitlines()) <= 3
+    assert re.match(r"\d\.\d\d× for the whole script|none;", line("Gain", first))
+
+
 def test_networks_are_found_without_a_look_at_the_heap():
     write("""
         scans = ("gc.get_objects", "gc.get_referrers")

@@ -4,12 +4,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from sooner.autotune.method import Conditions, Transform
 from torch import Tensor, nn
 
 import sooner
 from benchmarks.autotuning.neighbour import noisy_neighbour
 from benchmarks.harness import Options
-from sooner.autotune.method import Transform, Conditions
 
 _WIDTH, _BLOCKS, _STEPS = 384, 10, 1000
 

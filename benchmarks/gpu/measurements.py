@@ -20,10 +20,10 @@ import sooner
 from benchmarks.gpu.workloads import WORKLOADS, Workload
 from benchmarks.harness import clock, peak_mebibytes
 from benchmarks.models import logits_of
-from sooner.hardware.devices import has_native_bfloat16
 from sooner.demo import training
 from sooner.demo.data import Split
 from sooner.demo.resnet import ResNet
+from sooner.hardware.devices import has_native_bfloat16
 
 # "Graphs" is level "safe" with CUDA graphs asked for, which no level chooses yet.
 ARMS = ("plain", "expert", "safe", "graphs", "fast")

@@ -5,8 +5,8 @@ from typing import Any
 from benchmarks.harness import Options, Results, table
 from benchmarks.zoo.checks import LEVELS, check
 from benchmarks.zoo.specimens import SPECIMENS
-from sooner.transforms.base import Transform
 from sooner.methods import REGISTRY
+from sooner.transforms.base import Transform
 
 _TIMED = {name for name, kind in REGISTRY.items() if issubclass(kind, Transform)}
 

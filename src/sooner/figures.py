@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 PHASES = ("forward", "backward", "optimizer")
 _LARGE_SHARE, _LEAST_GAIN = 0.3, 1.005
@@ -12,11 +13,11 @@ class Figures:
     """One network's times, each in seconds for the mean update."""
 
     updates: int
-    # From one update to the next, with whatever else the loop does meanwhile.
+    # From one update to the next, with whatever else the loop does meanwhile but validation.
     period: float
     # Those of `PHASES`, and "validation".
     phases: dict[str, float]
-    # How much longer a plain update would take. None while the plan is still to be made.
+    # How much longer a plain update would take. None where that was not timed.
     saved: float | None
     # The wait for the loader, if sooner can see it, and what would shorten it.
     waiting: float | None = None
@@ -24,8 +25,13 @@ class Figures:
     # The methods that aim at fewer steps, and what to try for fewer.
     changing: list[str] = field(default_factory=list)
     steps_advice: str = ""
-    # Of the whole run: sooner's own time for planning and trials.
+    # Of the whole run: sooner's own time for planning, and the validation after the last update.
     overhead: float = 0.0
+    final_validation: float = 0.0
+
+
+def _work(network: Figures) -> float:
+    return network.updates * sum(network.phases[phase] for phase in PHASES)
 
 
 class Totals:
@@ -40,16 +46,28 @@ class Totals:
         self._seconds = max(seconds, 1e-9)
         # Threads that train at the same time are busy for longer than the clock runs.
         self._busy = max(self._seconds, sum(self._phases.values()))
-        self._main = max(networks, key=lambda n: n.updates * sum(n.phases.values()))
+        self._main = max(networks, key=_work)
+
+    @classmethod
+    def of_one_loop(cls, networks: Sequence[Figures]) -> Self | None:
+        """At the pace of its later updates."""
+        if (leader := max(networks, key=lambda network: network.updates, default=None)) is None:
+            return None
+        seconds = leader.updates * (leader.period + leader.phases["validation"])
+        return cls(networks, seconds, leader.updates)
 
     @property
     def saved(self) -> float:
-        saved = sum(n.updates * (n.saved or 0.0) for n in self._networks)
-        return saved * self._seconds / self._busy
+        """The networks of a sweep that were not timed are taken to gain as the others do."""
+        timed = [network for network in self._networks if network.saved is not None]
+        saved = sum(network.updates * (network.saved or 0.0) for network in timed)
+        share = sum(map(_work, timed)) / (sum(map(_work, self._networks)) or 1)
+        return saved / (share or 1) * self._seconds / self._busy
 
     @property
     def gain(self) -> float | None:
-        return None if self._main.saved is None else 1 + self.saved / self._seconds
+        is_known = any(network.saved is not None for network in self._networks)
+        return max(0.0, 1 + self.saved / self._seconds) if is_known else None
 
     @property
     def shares(self) -> dict[str, float]:

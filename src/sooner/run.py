@@ -10,12 +10,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sooner.errors import ConfigError
+from sooner.figures import Figures
 from sooner.methods import Averaging, Loader
 from sooner.methods.fewer_steps.advice import advice_on_steps
+from sooner.methods.fewer_steps.prospect import Prospect
 from sooner.runtime.core import Runtime
 from sooner.runtime.method import EndsWithRun
 from sooner.runtime.technique import STATUS
-from sooner.summary import loader_of, summarize_run
+from sooner.summary import figures_of, loader_of, summarize_run
 from sooner.transforms.base import Transform
 
 _REPORT_WIDTH = 100
@@ -27,6 +29,9 @@ class Run:
     def __init__(self, engine: Runtime, level: str, left_out: Mapping[str, str]) -> None:
         self._runtime, self._level = engine, level
         self._left_out = {**left_out, **engine.pipeline.left_out}
+        self._prospect = Prospect()
+        if level == "safe" and engine.tuner is not None and not changing_methods(self):
+            engine.tuner.on_first_backward.append(self._prospect.look)
 
     @property
     def applied(self) -> list[str]:
@@ -106,12 +111,15 @@ class Run:
 
     def summary(self) -> str:
         """Three lines: what was gained, where the time goes now, and what to try next."""
-        return summarize_run(self._runtime, self._level)
+        return summarize_run(self._runtime, self._level, self._prospect)
 
     def report(self) -> str:
         """The summary, then what was applied, what was skipped and why, and what was measured."""
+        return "\n".join([self.summary(), *self._report_lines()])
+
+    def _report_lines(self) -> list[str]:
         runtime, removed = self._runtime, ", removed" if self._runtime.is_removed else ""
-        lines = [self.summary(), f"sooner, level {self._level!r}: {self.updates} updates{removed}"]
+        lines = [f"sooner, level {self._level!r}: {self.updates} updates{removed}"]
         lines += method_lines(self)
         for sentence in self._advice():
             lines += textwrap.wrap(sentence, _REPORT_WIDTH)
@@ -122,7 +130,7 @@ class Run:
                 chosen[loader.name] = loader.pin
             pins = json.dumps(chosen)
             lines += ["To repeat these choices without autotuning, save this as the config:", pins]
-        return "\n".join(lines)
+        return lines
 
     def _advice(self) -> list[str]:
         runtime, advice = self._runtime, []
@@ -157,20 +165,28 @@ def runtime_behind(run: Run) -> Runtime:
     return run._runtime
 
 
+def report_lines(run: Run) -> list[str]:
+    """Without the summary."""
+    return run._report_lines()
+
+
+def figures_behind(run: Run) -> Figures | None:
+    return figures_of(run._runtime, run._prospect)
+
+
 def changing_methods(run: Run) -> list[str]:
     """Those at work that change more than speed."""
     methods = runtime_behind(run).methods
     return [m.name for m in methods if m.applied and not isinstance(m, Transform | Loader)]
 
 
-def method_lines(run: Run, but: str = "", *, only_applied: bool = False) -> list[str]:
+def method_lines(run: Run, but: str = "") -> list[str]:
     methods, lines = run.as_dict()["methods"], []
     methods.pop(but, None)
-    methods = {name: m for name, m in methods.items() if name in run.applied or not only_applied}
     name_width = max(map(len, methods), default=0)
     for name, entry in sorted(methods.items(), key=lambda item: item[1]["status"]):
         start = f"  {entry['status']}  {name:{name_width}}  "
         lines += textwrap.wrap(
             entry["detail"], _REPORT_WIDTH, initial_indent=start, subsequent_indent=" " * len(start)
         )
-    return lines if lines or only_applied else ["  This level and config turn on no method."]
+    return lines or ["  This level and config turn on no method."]

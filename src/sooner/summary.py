@@ -1,5 +1,6 @@
 """Reads from a run what it gained, where its time goes, and what to try next."""
 
+import bisect
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -8,9 +9,12 @@ from typing import TypeVar
 from sooner.figures import PHASES, Figures, Totals
 from sooner.methods import Loader
 from sooner.methods.fewer_steps.advice import muon_interval_of, share_of_usual_steps
+from sooner.methods.fewer_steps.prospect import Prospect
 from sooner.runtime.core import Runtime, all_runtimes
 from sooner.runtime.events import StepTimes
 
+# Plain PyTorch's own first pass may take this many times as long as its later ones.
+_COLD = 2
 Item = TypeVar("Item")
 
 
@@ -21,8 +25,8 @@ class Summary(str):
         return str(self)
 
 
-def summarize_run(runtime: Runtime, level: str) -> Summary:
-    if (totals := totals_of([runtime], level)) is None:
+def summarize_run(runtime: Runtime, level: str, prospect: Prospect | None) -> Summary:
+    if (totals := totals_of([runtime], prospect)) is None:
         is_timed = runtime.passes.are_watched
         why = "no update has been timed yet" if is_timed else f"level {level!r} times no update"
         advice = "train for a few steps" if is_timed else 'level "safe" autotunes, and times it'
@@ -33,31 +37,56 @@ def summarize_run(runtime: Runtime, level: str) -> Summary:
     return Summary(f"{totals.gain_line()}\n{time}\n{advice}")
 
 
-def totals_of(runtimes: Sequence[Runtime], level: str = "") -> Totals | None:
+def totals_of(runtimes: Sequence[Runtime], prospect: Prospect | None = None) -> Totals | None:
     """Of networks that train in one loop."""
-    if not (networks := list(filter(None, (figures_of(one, level) for one in runtimes)))):
-        return None
-    leader = max(networks, key=lambda network: network.updates)
-    return Totals(networks, leader.updates * leader.period, leader.updates)
+    for runtime in runtimes:
+        measure_plain(runtime)
+    return Totals.of_one_loop(list(filter(None, (figures_of(r, prospect) for r in runtimes))))
 
 
-def figures_of(runtime: Runtime, level: str) -> Figures | None:
+def measure_plain(runtime: Runtime) -> None:
+    if runtime.tuner is not None and runtime.run_state.recent_steps:
+        runtime.tuner.measure_plain()
+
+
+def figures_of(runtime: Runtime, prospect: Prospect | None) -> Figures | None:
+    """It touches no tensor, so a finalizer may call it."""
     if not (steps := _later_half(list(runtime.run_state.recent_steps))):
         return None
-    # Not all updates are timed by phase, so those that are may miss a rollout or a validation.
-    ends = _later_half(list(runtime.run_state.update_ends))
-    gaps = [b - a for a, b in itertools.pairwise(ends)] or [step.total for step in steps]
-    loader = loader_of(runtime)
+    updates, validation = max(1, runtime.budget.updates), runtime.passes.validation
+    phases = {phase: _usual([getattr(step, phase) for step in steps]) for phase in PHASES}
+    loader, saved = loader_of(runtime), _saving(runtime, steps)
     return Figures(
-        max(1, runtime.budget.updates),
-        _usual(gaps),
-        {phase: _usual([getattr(step, phase) for step in steps]) for phase in PHASES},
-        _saving(runtime, steps),
+        updates,
+        _usual(_gaps(runtime) or [step.total for step in steps]),
+        phases | {"validation": validation.seconds / updates},
+        saved,
         waiting=loader.wait if loader else None,
         loader_advice=(loader and loader.advice) or "",
         changing=[m.name for m in runtime.methods if m.applied and m.levels == ("fast",)],
-        steps_advice=_fewer_steps(runtime, level),
+        steps_advice=_fewer_steps(runtime, prospect),
+        overhead=_overhead(runtime, steps, saved or 0.0),
+        final_validation=validation.open_seconds,
     )
+
+
+def _gaps(runtime: Runtime) -> list[float]:
+    """Between the later updates, without validation. The timed ones may miss a rollout."""
+    ends = _later_half(list(runtime.run_state.update_ends))
+    gaps = [b - a for a, b in itertools.pairwise(ends)]
+    for start, seconds in list(runtime.passes.validation.stretches):
+        if 0 < (after := bisect.bisect(ends, start)) < len(ends):
+            gaps[after - 1] = max(0.0, gaps[after - 1] - seconds)
+    return gaps
+
+
+def _overhead(runtime: Runtime, steps: Sequence[StepTimes], saved: float) -> float:
+    """With the passes that were recorded or compiled, and the saving that the first one lacks."""
+    plain = statistics.median(step.passes / step.size for step in steps)
+    plain += max(0.0, saved) / statistics.median(step.size for step in steps)
+    stopwatch = runtime.passes.stopwatch
+    excess = (step.passes - _COLD * plain * step.size for step in stopwatch.slowest)
+    return stopwatch.overhead + sum(max(0.0, seconds) for seconds in excess) + saved
 
 
 def is_settled(runtime: Runtime) -> bool:
@@ -84,19 +113,23 @@ def _usual(seconds: list[float]) -> float:
 
 
 def _saving(runtime: Runtime, steps: Sequence[StepTimes]) -> float | None:
-    passes = statistics.median(step.passes for step in steps)
-    count = statistics.median(step.count for step in steps)
-    saved = (runtime.tuner and runtime.tuner.gain(passes, count)) or 0.0
-    if (loader := loader_of(runtime)) is not None and loader.applied and loader.saving:
+    size = statistics.fmean(step.size for step in steps)
+    seconds = size * statistics.median(step.passes / step.size for step in steps)
+    saved = runtime.tuner.gain(seconds, size) if runtime.tuner else 0.0
+    if saved is not None and (loader := loader_of(runtime)) and loader.applied and loader.saving:
         saved += loader.saving[0]
-    return saved if saved or is_settled(runtime) else None
+    return saved
 
 
-def _fewer_steps(runtime: Runtime, level: str) -> str:
-    if level != "fast":
-        return 'level "fast" may need fewer steps; sooner compare can check that'
-    applied = [method.name for method in runtime.methods if method.applied]
-    updates, interval = runtime.budget.expected_updates, muon_interval_of(runtime.pipeline.methods)
-    if (share := share_of_usual_steps(applied, updates, interval)) < 1:
+def _fewer_steps(runtime: Runtime, prospect: Prospect | None) -> str:
+    updates, methods = runtime.budget.expected_updates, runtime.pipeline.methods
+    if prospect is not None and prospect.methods:
+        share = prospect.share_of_usual_steps(updates or runtime.budget.updates)
+        return (
+            f'level "fast" would act here; try it with {share:.0%} of your usual steps, which is '
+            "an estimate"
+        )
+    applied = [m.name for m in methods if m.applied and m.levels == ("fast",)]
+    if (share := share_of_usual_steps(applied, updates, muon_interval_of(methods))) < 1:
         return f"try {share:.0%} of your usual steps for the same quality; that is an estimate"
-    return ""
+    return "keep your usual steps, since nothing here is known to save any" if applied else ""

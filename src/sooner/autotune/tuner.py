@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import operator
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -49,6 +50,7 @@ class Tuner:
         self._transforms, self._context = transforms, context
         self._hooks = HookWatch(context.model)
         self.hook_tables: list[Any] = []
+        self.on_first_backward: list[Callable[[Context, Trace, Backward], None]] = []
         for place, transform in enumerate(transforms):
             transform.order = -1 - place
             transform.on_change = functools.partial(self._note_change, place)
@@ -75,7 +77,8 @@ class Tuner:
         self._has_new_traces = False
         # Updates since the last plan, and updates that all ranks have begun since the last restart.
         self._age = self._begun = 0
-        self._plain_seconds: float | None = None
+        # What is saved outside the passes, and a plain pass's seconds for each unit of its size.
+        self._plain: tuple[float, float | None] | None = None
         self._period = REVIEW_ON_CPU
 
     def restart(self, *, keeps_choices: bool) -> None:
@@ -200,6 +203,9 @@ class Tuner:
                 self._mark_stale(place)
 
     def after_backward(self, backward: Backward) -> None:
+        while self.on_first_backward and self._traces:
+            trace = functools.reduce(operator.or_, self._traces.values())
+            self.on_first_backward.pop()(self._context, trace, backward)
         self._creates_graph |= backward.creates_graph
         if backward.creates_graph and self._search is not None:
             self._search.refuse("the loop takes second derivatives, which compiled code lacks")
@@ -252,7 +258,7 @@ class Tuner:
                 transform.tell(profile)
         minds = any(t.minds_hooks and t.is_automatic and t.is_on for t in self._transforms)
         self.hook_tables = self._hooks.tables if minds else []
-        self._age, self._plain_seconds = 0, None
+        self._age, self._plain = 0, None
         if not only_wanted or all(t.applied is not None for t in self._transforms):
             self._stale_from, self.is_stale = len(self._transforms), False
             self._has_new_traces = False
@@ -301,17 +307,25 @@ class Tuner:
             reason = f"it failed ({summarize(error)})"
         transform.stand_aside(reason)
 
-    def gain(self, pass_seconds: float, passes: float) -> float | None:
+    def release(self) -> None:
+        for trace in self._traces.values():
+            trace.unlink()
+        self._transforms, self._search = [], None
+
+    def measure_plain(self) -> None:
         at_work, profile = [t for t in self._transforms if t.is_on], self._profile
-        if profile is None or not at_work:
-            return None
-        saved = sum(transform.saved_seconds() for transform in at_work)
-        if not any(transform.speeds_up_passes for transform in at_work):
-            return saved
-        self._plain_seconds = self._plain_seconds or plain_pass_seconds(profile)
-        if self._plain_seconds is None:
-            return None
-        return saved + self._plain_seconds * passes - pass_seconds
+        if self._plain is None and profile is not None:
+            saved = sum(transform.saved_seconds() for transform in at_work)
+            speeds_up = any(transform.speeds_up_passes for transform in at_work)
+            seconds = plain_pass_seconds(profile) if speeds_up else None
+            self._plain = saved, seconds and seconds / statistics.fmean(self._sizes.values())
+
+    def gain(self, pass_seconds: float, size: float) -> float | None:
+        if self._plain is None:
+            is_idle = self._profile is not None and not any(t.is_on for t in self._transforms)
+            return 0.0 if is_idle else None
+        saved, seconds_for_each = self._plain
+        return saved + (0.0 if seconds_for_each is None else seconds_for_each * size - pass_seconds)
 
 
 def _as_given(transform: Transform, choice: Choice) -> Choice:

@@ -5,7 +5,9 @@ from typing import Any
 from sooner.comparing.processes import KEPT_OUTPUT, cause_of_end
 from sooner.comparing.scripts import run_script
 from sooner.errors import ConfigError, TaskError
+from sooner.figures import Totals
 from sooner.script.settings import NO_TRAINING, Settings
+from sooner.script.telling import summary_lines
 
 
 def explain_script(command: list[str], steps: int | None, timeout: float | None) -> str:
@@ -20,8 +22,7 @@ def explain_script(command: list[str], steps: int | None, timeout: float | None)
                 raise TaskError(f"{problem}\n{output[-KEPT_OUTPUT:]}".strip())
             reason = handover.notes[0] if handover and handover.notes else NO_TRAINING
             raise ConfigError(f"There is nothing to explain: {reason}.")
-        for outcome in handover.outcomes:
-            lines.append(f"{outcome.name} at level {level!r}:")
-            lines += [f"  {line}" for line in outcome.report.splitlines()]
+        networks = [outcome.figures for outcome in handover.outcomes if outcome.figures]
+        lines += summary_lines(handover.outcomes, Totals.of_one_loop(networks), None, None)
         lines += [*(f"Note: {note}." for note in handover.notes), ""]
     return "\n".join([*lines, "Compilation is not tried here, since that takes minutes."])

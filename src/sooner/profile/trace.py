@@ -117,6 +117,14 @@ class Trace:
     def parameters(self) -> list[nn.Parameter]:
         return [entry for entry in self.timeline if isinstance(entry, nn.Parameter)]
 
+    def unlink(self) -> None:
+        """Breaks its cycles when it is no longer needed, since they hold the model."""
+        for op in self.ops:
+            for member in (op, *op.inputs):
+                member.users.clear()
+        for call in self.calls:
+            call.inputs, call.outputs = [], []
+
     def is_dropout(self, op: Op) -> bool:
         """Attention's own counts too."""
         is_random = op.name in ("dropout", "scaled_dot_product_attention")

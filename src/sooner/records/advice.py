@@ -85,9 +85,13 @@ def advise(latest: Record, earlier: Iterable[Record]) -> Advice | None:
         finding = f"{level} ended at {measure.marks(challenger)[-1].value:.4g}, short of {goal}"
     alike = [run for run in runs if _is_same_recipe(run, challenger, measure)]
     updates = _length(alike, reference, measure, target)
-    if updates is None or updates * _pace(challenger) > (1 - _LEAST_SAVING) * reference.seconds:
-        return Advice(finding, f'{level} has saved no time here; use level "safe"', None)
-    return Advice(finding, _remedy(updates, challenger, reference, measure), updates)
+    updates, argument = _in_own_unit(updates or 0, challenger)
+    if updates and updates * _pace(challenger) <= (1 - _LEAST_SAVING) * reference.seconds:
+        return Advice(finding, _remedy(updates, argument, challenger, reference, measure), updates)
+    if mark is not None and mark.update < challenger.updates:
+        remedy = f'{level} ends better, but a shorter run would save little; for time use "safe"'
+        return Advice(finding, remedy, None)
+    return Advice(finding, f'{level} has saved no time here; use level "safe"', None)
 
 
 def _is_whole(record: Record) -> bool:
@@ -158,15 +162,18 @@ def _decay_to_come(record: Record, update: int) -> float:
     return (max(later) - later[-1]) / peak
 
 
-def _remedy(updates: int, challenger: Record, reference: Record, measure: _Measure) -> str:
-    lengths = [pair for pair in named_values(challenger.arguments) if _is_length(*pair)]
-    argument = ""
-    if len(lengths) == 1 and (given := int(lengths[0][1])):
-        units = math.ceil(updates * given / challenger.updates - 1e-9)
-        updates, argument = (
-            round(units * challenger.updates / given),
-            f", as {lengths[0][0]}{units}",
-        )
+def _in_own_unit(updates: int, run: Record) -> tuple[int, str]:
+    """Rounded up to the unit of the script's argument for its length, with that argument."""
+    lengths = [pair for pair in named_values(run.arguments) if _is_length(*pair)]
+    if len(lengths) != 1 or not (given := int(lengths[0][1])):
+        return updates, ""
+    units = math.ceil(updates * given / run.updates - 1e-9)
+    return round(units * run.updates / given), f", as {lengths[0][0]}{units}"
+
+
+def _remedy(
+    updates: int, argument: str, challenger: Record, reference: Record, measure: _Measure
+) -> str:
     share = f'{updates / reference.updates:.0%} of the "{reference.level}" run'
     remedy = f'use "{challenger.level}" with {updates:,} updates{argument} ({share})'
     if measure.is_score:

@@ -15,6 +15,7 @@ from sooner.distributed.ranks import Ranks, collectives_of, require_same
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import ConfigError, warn
 from sooner.optim.accelerate import renew_step, unprepared
+from sooner.optim.aliases import reference_to_original
 from sooner.optim.optimizers import OptimizerWrapper, require_optimizer
 from sooner.profile.examples import readings_of, trace_example
 from sooner.runtime.budget import Budget, BudgetKeeper
@@ -46,6 +47,11 @@ def runtime_of(target: nn.Module | Optimizer) -> "Runtime | None":
     if target in _boosted:
         return _boosted[target]()
     return runtime_of(target.optimizer) if isinstance(target, OptimizerWrapper) else None
+
+
+def _unregister(reference: "weakref.ref[nn.Module | Optimizer]") -> None:
+    if (target := reference()) is not None:
+        _boosted.pop(target, None)
 
 
 def all_runtimes() -> "set[Runtime]":
@@ -133,10 +139,11 @@ class Runtime:
             run_state.rollback.pop_all()
         if earlier is not None:
             earlier.cleanup.close()
-        for target in (*run_state.optimizers, run_state.model):
+        originals = filter(None, map(reference_to_original, run_state.optimizers))
+        for target in (*run_state.optimizers, *(own() for own in originals), run_state.model):
             if target is not None:
                 _boosted[target] = weakref.ref(self)
-                self.cleanup.callback(_boosted.pop, target, None)
+                self.cleanup.callback(_unregister, weakref.ref(target))
         for optimizer in given:
             renew_step(optimizer)
 
@@ -195,6 +202,22 @@ class Runtime:
         if not self.is_removed and self.pipeline.has_partial_update:
             warn("remove() discards a partial accumulation window. Call flush() first to keep it.")
         self.cleanup.close()
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a pass may be under way, in this thread or another."""
+        wrappers = self.run_state.wrappers
+        is_running = wrappers.running.kind is not None or self.passes.backward.is_awaited
+        return is_running or len(wrappers.threads) > 1
+
+    def release(self) -> None:
+        """Ends the run for good, and breaks its cycles, so that nothing waits for the collector."""
+        self.cleanup.close()
+        self.passes.release()
+        self.pipeline.release()
+        if self.tuner is not None:
+            self.tuner.release()
+        vars(self).pop("_late", None)
 
     def restart(self) -> None:
         """Plan anew at the next pass, as a rank does that has just loaded a state."""

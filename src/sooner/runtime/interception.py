@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner._versions import alike_for_dynamo
+from sooner.optim.aliases import reference_to_original
 
 # Receives the wrapped callable, the positional and the keyword arguments.
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -95,11 +96,15 @@ def intercept_method(module: nn.Module, name: str, around: Around) -> Callable[[
 def intercept_step(optimizer: Optimizer, around: Around) -> Callable[[], None]:
     """Route the optimizer's `step` through `around`. Returns the function that undoes it."""
     inner, earlier = optimizer.step, vars(optimizer).get("step")
-    active = [around]
+    active, original = [around], reference_to_original(optimizer)
 
     @functools.wraps(type(optimizer).step)
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return active[0](inner, args, kwargs) if active else inner(*args, **kwargs)
+        call = inner
+        # Hooks and the optimizer's own code must see the user's object, not an alias.
+        if original is not None and earlier is None and (own := original()) is not None:
+            call = types.MethodType(type(own).step, own)
+        return active[0](call, args, kwargs) if active else call(*args, **kwargs)
 
     # An earlier scheduler looks for its mark on `step`; a later one needs a bound method.
     vars(step).update({**getattr(earlier, "__dict__", {}), "__wrapped__": type(optimizer).step})

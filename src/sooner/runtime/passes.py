@@ -26,6 +26,7 @@ from sooner.runtime.run_state import RunState
 from sooner.runtime.sharding import BeforeGathering
 from sooner.runtime.stopwatch import Stopwatch
 from sooner.runtime.tuning import Tuning
+from sooner.runtime.validation import Validation
 from sooner.runtime.wrappers import Kind
 
 _NEVER_CALLED = "the loop never called the model, one of its methods or one of its children"
@@ -49,6 +50,7 @@ class ForwardPasses:
         self._wrappers, self._notice_wrapper = run_state.wrappers, notice_wrapper
         self._tuner, self._checkers = tuner, pipeline.methods_that(ChecksItself)
         self.stopwatch, self.planner = Stopwatch(), Planner(run_state, pipeline, tuner)
+        self.validation = Validation()
         self.backward = BackwardPasses(
             pipeline, tuner, self.stopwatch, is_sharded=run_state.is_sharded
         )
@@ -96,6 +98,10 @@ class ForwardPasses:
         self._has_begun_update = False
         self._wake()
 
+    def release(self) -> None:
+        self._notice_wrapper = lambda: None
+        self.planner.release()
+
     def _wake(self) -> None:
         if self.idle_updates:
             self.idle_updates = 0
@@ -108,6 +114,8 @@ class ForwardPasses:
             self.stopwatch.end("backward")
         if self._saw_train_mode or self._saw_eval_mode:
             self._run_state.trains_in_eval, self._has_seen_pass = not self._saw_train_mode, True
+            if self._run_state.trains_in_eval:  # then its first pass was taken for validation
+                self.validation.is_open = False
         self._saw_train_mode = self._saw_eval_mode = False
         if self._search is not None and (self._search.has_found or not self._has_seen_pass):
             self._take_up_entry_points(self._search)
@@ -173,6 +181,8 @@ class ForwardPasses:
 
     def _kind_of_pass(self, owner: nn.Module) -> Kind:
         """It also records a pass with gradients, from which the loop's mode is learnt."""
+        if not (owner.training or (self._run_state.trains_in_eval and torch.is_grad_enabled())):
+            self.validation.note_pass()
         if not torch.is_grad_enabled():
             return Kind.WITHOUT_GRADIENTS if owner.training else Kind.EVALUATION
         self._saw_train_mode |= owner.training
@@ -181,6 +191,8 @@ class ForwardPasses:
             return Kind.PLAIN
         # GradScaler skips `step` altogether on overflow, so `updated` is cleared here.
         self._run_state.updated = False
+        if self.validation.is_open:
+            self.validation.close()
         return Kind.TRAINING
 
     def _only_note(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

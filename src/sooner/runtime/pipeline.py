@@ -31,6 +31,12 @@ class Pipeline:
         if self.freezers:
             guard_requires_grad()
 
+    def release(self) -> None:
+        """Its techniques lead back to it."""
+        for members in (self.watchers, self.suspects, self.freezers, self.methods, self.techniques):
+            members.clear()
+        self.replacement = None
+
     def methods_that(self, protocol: Any) -> list[Any]:
         return [method for method in self.methods if isinstance(method, protocol)]
 

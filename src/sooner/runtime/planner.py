@@ -31,8 +31,12 @@ _MOST_RETRIES = 3
 
 
 def log_decisions(techniques: Iterable[Technique]) -> None:
-    for technique in techniques if is_first_rank() else ():
-        logger.info("%s %s: %s", STATUS[technique.applied], technique.name, technique.detail)
+    """One line at INFO, which Hydra and many scripts show."""
+    techniques = list(techniques) if is_first_rank() else []
+    for technique in techniques:
+        logger.debug("%s %s: %s", STATUS[technique.applied], technique.name, technique.detail)
+    if applied := [technique.name for technique in techniques if technique.applied]:
+        logger.info("applied %s", ", ".join(applied))
 
 
 class Planner:
@@ -61,6 +65,10 @@ class Planner:
         self._planned.clear()
         if self._tuner is not None:
             self._tuner.restart(keeps_choices=keeps_choices)
+
+    def release(self) -> None:
+        for trace in self._traces.values():
+            trace.unlink()
 
     def note_backward(self, batches: Sequence[Batch]) -> None:
         """At an update. Ranks would differ on their batches' sizes, so they keep their plan."""

@@ -1,5 +1,6 @@
 """Divides the time of each update into its phases."""
 
+import heapq
 from collections import defaultdict
 from time import perf_counter
 from typing import Literal
@@ -9,6 +10,7 @@ import torch
 from sooner.runtime.events import StepTimes
 
 Phase = Literal["data", "forward", "backward", "optimizer", "overhead"]
+_SLOWEST = 4
 
 
 class Stopwatch:
@@ -16,6 +18,9 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._device, self._waits = torch.device("cpu"), False
+        # Of the whole run: sooner's own seconds, and the passes of the slowest timed updates.
+        self.overhead = 0.0
+        self.slowest: list[StepTimes] = []
         self.restart()
 
     def restart(self) -> None:
@@ -35,6 +40,7 @@ class Stopwatch:
             torch.accelerator.synchronize(self._device)
         now = perf_counter()
         self._seconds[phase] += now - self._last
+        self.overhead += (now - self._last) * (phase == "overhead")
         self._last = now
 
     def end_update(self) -> StepTimes | None:
@@ -48,6 +54,7 @@ class Stopwatch:
                 seconds["optimizer"],
             )
             times = StepTimes(*phases, self._size, self._count)
+            self.slowest = heapq.nlargest(_SLOWEST, [*self.slowest, times], lambda t: t.passes)
         self._waits = False
         self.restart()
         return times

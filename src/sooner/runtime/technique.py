@@ -1,6 +1,7 @@
 """What methods and transforms have in common: a name, a config section and a line in the report."""
 
 import enum
+import functools
 import inspect
 from collections.abc import Collection
 from typing import Any, ClassVar, Self
@@ -160,4 +161,10 @@ class Technique:
 
 
 def _parameter_names(kind: type[Technique]) -> list[str]:
-    return list(inspect.signature(kind.__init__).parameters)[1:]
+    return _names_in(kind.__init__)
+
+
+@functools.cache
+def _names_in(constructor: Any) -> list[str]:
+    """A sweep asks again for each model."""
+    return list(inspect.signature(constructor).parameters)[1:]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from sooner.profile.trace import Trace
 from sooner.runtime.context import Context
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward
@@ -15,6 +16,8 @@ class Tuning(Protocol):
     hook_tables: list[Any]
     # Set when a transform has stood aside, so that the end of the update must be watched.
     is_stale: bool
+    # Each is called once, after the first backward pass through a pass that was recorded or traced.
+    on_first_backward: list[Callable[[Context, Trace, Backward], None]]
 
     @property
     def names(self) -> Sequence[str]:
@@ -56,8 +59,17 @@ class Tuning(Protocol):
     def restart(self, *, keeps_choices: bool) -> None:
         """Profiles the model anew at its next pass."""
 
-    def gain(self, pass_seconds: float, passes: float) -> float | None:
-        """The seconds that the plan saves of an update with so many passes, which take so long."""
+    def release(self) -> None:
+        """The run is over."""
+
+    def measure_plain(self) -> None:
+        """Times plain PyTorch on scratch tensors, once for each plan, in about two updates."""
+
+    def gain(self, pass_seconds: float, size: float) -> float | None:
+        """The seconds that the plan saves of an update whose passes have this time and size.
+
+        None until `measure_plain` has run. It touches no tensor, so a finalizer may call it.
+        """
 
 
 # Makes the tuner of the transforms among these techniques, if there are any.

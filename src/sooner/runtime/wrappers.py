@@ -61,13 +61,18 @@ class _Chain:
 class _Running(threading.local):
     kind: Kind | None = None
 
+    def __init__(self, threads: set[int]) -> None:
+        threads.add(threading.get_ident())
+
 
 class Wrappers:
     """Most are on submodules and not around the model, so that checkpointing repeats them."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
-        self.running = _Running()
+        # Those that have called the model.
+        self.threads: set[int] = set()
+        self.running = _Running(self.threads)
         # The techniques that the passes go without, until the update ends.
         self.left_out: frozenset[str] = frozenset()
         # Whether a part that the backward pass recomputes belongs to a training pass.

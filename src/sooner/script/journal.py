@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing.util
 import os
+import time
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 _LEAST_UPDATES, _MOST_UPDATES = 16, 120
 # The advice rests on so many of the script's newest runs.
 _MOST_EARLIER_RUNS = 50
+# What timing plain PyTorch may cost, and after how many updates a run that goes on does it.
+_FREE_SECONDS, _SHARE_OF_TIME, _UPDATES_TO_MEASURE = 0.05, 0.005, 200
 
 
 class Journal:
@@ -41,7 +44,7 @@ class Journal:
         self._recorder: Recorder | None = None
         self._listener: Listener | None = None
         self._process: int | None = None
-        self._rank = 0
+        self._rank, self._measuring = 0, 0.0
 
     @property
     def _speaks(self) -> bool:
@@ -80,7 +83,7 @@ class Journal:
 
         self.begin()
         self.meter.start()
-        self._reporters.add(Reporter(name, run, self._hand_in))
+        self._reporters.add(Reporter(name, run, self._hand_in, self._measure))
 
     @property
     def runs(self) -> "list[Run]":
@@ -96,11 +99,24 @@ class Journal:
         return [outcome for outcome in outcomes if outcome.updates]
 
     def _hand_in(self, reporter: "Reporter") -> None:
+        from sooner.run import report_lines
+
         if (outcome := reporter.outcome()).updates:
             self._announce(reporter)
             if self.settings.full_report or self.settings.first_process is None:
-                outcome.report = reporter.run.report()
+                outcome.report = "\n".join(report_lines(reporter.run))
             self._dropped.append(outcome)
+
+    def _measure(self, reporter: "Reporter") -> None:
+        """Times plain PyTorch for the gain. Of a sweep's models, only as many as cost little."""
+        from sooner.summary import measure_plain
+
+        is_wanted = self._speaks or self.settings.stops_early
+        if is_wanted and self._measuring <= _FREE_SECONDS + _SHARE_OF_TIME * self.meter.seconds:
+            start = time.perf_counter()
+            with self.meter.own_work():
+                measure_plain(reporter.runtime)
+            self._measuring += time.perf_counter() - start
 
     def _hear(self, output: str) -> None:
         if self._recorder is not None and self._rank <= 0 and self._process == os.getpid():
@@ -111,6 +127,9 @@ class Journal:
             self.begin()
         assert self._recorder is not None
         is_news = sum(map(self._announce, self._live())) > 0
+        for reporter in self._live():
+            if reporter.run.updates >= _UPDATES_TO_MEASURE:
+                self._measure(reporter)
         if self._speaks:
             self._recorder.save(is_news=is_news or self.meter.updates == 2)
         if self.settings.stops_early and self._has_seen_enough():
@@ -129,12 +148,11 @@ class Journal:
         return True
 
     def _has_seen_enough(self) -> bool:
-        from sooner.run import runtime_behind
         from sooner.summary import is_settled
 
         if self.meter.updates < _LEAST_UPDATES:
             return False
-        are_settled = (is_settled(runtime_behind(reporter.run)) for reporter in self._live())
+        are_settled = (is_settled(reporter.runtime) for reporter in self._live())
         return self.meter.updates >= _MOST_UPDATES or all(are_settled)
 
     def _at_exit(self) -> None:
@@ -151,6 +169,9 @@ class Journal:
             self._listener.close()
         # A device that has failed must not hide the script's own error.
         with contextlib.suppress(*[RuntimeError] * (status == "failed")):
+            self._measuring = 0.0
+            for reporter in self._live() if status != "failed" else ():
+                self._measure(reporter)
             recorder.finish(status)
         for reporter in self._live():
             self._hand_in(reporter)

@@ -23,7 +23,7 @@ class Outcome:
     # What the report says of each method at work.
     details: dict[str, str] = field(default_factory=dict)
     figures: Figures | None = None
-    # The whole report, where it was asked for.
+    # The report without its summary, where it was asked for.
     report: str = ""
 
 
@@ -53,5 +53,7 @@ class Handover:
     @classmethod
     def load(cls, path: Path) -> "Handover":
         fields = json.loads(path.read_bytes())
-        outcomes = [Outcome(**entry | {"figures": None}) for entry in fields["outcomes"]]
+        outcomes = [Outcome(**entry) for entry in fields["outcomes"]]
+        for entry, outcome in zip(fields["outcomes"], outcomes, strict=True):
+            outcome.figures = Figures(**entry["figures"]) if entry.get("figures") else None
         return cls(**fields | {"outcomes": outcomes})

@@ -86,6 +86,8 @@ class Recorder:
         record, meter = self.record, self._meter
         own = meter.own_since + sum(network.overhead for network in figures)
         seconds = max(meter.training_seconds - own, 0.1 * meter.training_seconds)
+        # That of a sweep's earlier models lies before the last update.
+        seconds += figures[-1].final_validation
         self.totals = totals = Totals(figures, seconds, record.updates)
         record.shares = {phase: round(share, 3) for phase, share in totals.shares.items()}
         if totals.gain is not None:

@@ -21,8 +21,11 @@ from sooner.script.settings import Settings
 
 if TYPE_CHECKING:
     from sooner.run import Run
+    from sooner.runtime.core import Runtime
+    from sooner.runtime.run_state import RunState
 
 _WRONG_USAGE = 2
+_ByIds = weakref.WeakValueDictionary[int, nn.Parameter]
 
 
 class Session:
@@ -30,9 +33,9 @@ class Session:
         self.journal = Journal(settings)
         self.meter, self.note = self.journal.meter, self.journal.note
         self.find_length: Callable[[], float] | None = None
-        self._boosted: weakref.WeakValueDictionary[int, nn.Parameter] = (
-            weakref.WeakValueDictionary()
-        )
+        self._boosted: _ByIds = weakref.WeakValueDictionary()
+        # Of the runs that have ended with their optimizers, unless they began pretrained.
+        self._released: _ByIds = weakref.WeakValueDictionary()
         # A notebook can turn it off.
         self.is_on = True
         self.configure(settings)
@@ -57,10 +60,19 @@ class Session:
 
     def boost(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         from sooner._boost import boost
+        from sooner.distributed.collectives import is_distributed
+        from sooner.optim.aliases import alias_of
+        from sooner.profile.freshness import sign_of_training
         from sooner.runtime.core import runtime_of
 
         self.journal.begin()
         name, weights = name_of(model), list(model.parameters())
+        if (
+            (earlier := runtime_of(model))
+            and id(weights[0]) in self._boosted
+            and _is_reset(earlier)
+        ):
+            earlier.remove()
         if any(id(weight) in self._boosted for weight in weights):
             if not all(id(weight) in self._boosted for weight in weights):
                 self.leave_alone(name, "it shares weights with a model that is boosted already")
@@ -73,25 +85,26 @@ class Session:
                 options = self._length() | self.options
                 if isinstance(optimizers[0], StandIn):
                     options = self._without_optimizer(name, options)
+                elif any(id(w) in self._released for w in weights) and sign_of_training(model):
+                    # A later phase is no new task. This run stays, and takes up further optimizers.
+                    options = _only_safe(options)
+                elif not is_distributed():
+                    optimizers = list(map(alias_of, optimizers))
                 self.follow(name, boost(model, list(optimizers), **options))
 
     def _without_optimizer(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
-        from sooner.integrations.staged import planned_methods
-
-        methods = planned_methods(options)
-        lost = [method.name for method in methods if "safe" not in method.levels]
-        if lost:
+        if (safe := _only_safe(options))["skip"] != list(options.get("skip", ())):
             self.note(f'{name} has no torch optimizer, so it gets only the methods of level "safe"')
-        return options | {"skip": [*options.get("skip", ()), *lost, "fused_optimizer"]}
+        return safe | {"skip": [*safe["skip"], "fused_optimizer"]}
 
     def release(self, stand_in: StandIn) -> None:
         """The script has built a real optimizer for these weights."""
         from sooner.runtime.core import runtime_of
 
         if (runtime := runtime_of(stand_in)) is not None:
-            for weight in stand_in.param_groups[0]["params"]:
-                self._boosted.pop(id(weight), None)
             runtime.remove()
+            for weight in stand_in.param_groups[0]["params"]:
+                self._released.pop(id(weight), None)
 
     def _length(self) -> dict[str, Any]:
         if self.find_length and 0 < (length := self.find_length()) < float("inf"):
@@ -119,12 +132,37 @@ class Session:
     def follow(self, name: str, run: "Run") -> None:
         from sooner.run import runtime_behind
 
-        weights = runtime_behind(run).run_state.network.parameters()
-        self._boosted.update({id(weight): weight for weight in weights})
+        runtime = runtime_behind(run)
+        weights = {id(weight): weight for weight in runtime.run_state.network.parameters()}
+        self._boosted.update(weights)
+        runtime.cleanup.callback(self._note_release, weights, runtime.run_state)
         self.journal.follow(name, run)
+
+    def _note_release(self, weights: dict[int, nn.Parameter], run_state: "RunState") -> None:
+        if not (run_state.pretrained and run_state.pretrained[0]):
+            self._released.update(weights)
+        for key in weights:
+            self._boosted.pop(key, None)
 
     def leave_alone(self, name: str, reason: str) -> None:
         self.note(f"{name} is left as it is: {reason.removesuffix('.')}")
+
+
+def _is_reset(runtime: "Runtime") -> bool:
+    """Whether a sweep has given the model fresh weights again, for its next trial."""
+    from sooner.profile.freshness import sign_of_training
+
+    run_state = runtime.run_state
+    began_fresh = run_state.pretrained is not None and not run_state.pretrained[0]
+    is_over = began_fresh and runtime.budget.updates > 0 and not run_state.ranks.collectives
+    return is_over and not sign_of_training(run_state.network)
+
+
+def _only_safe(options: dict[str, Any]) -> dict[str, Any]:
+    from sooner.integrations.staged import planned_methods
+
+    lost = [method.name for method in planned_methods(options) if "safe" not in method.levels]
+    return options | {"skip": [*options.get("skip", ()), *lost]}
 
 
 def _is_in_job(optimizer: Optimizer) -> bool:

@@ -52,10 +52,10 @@ def _applied(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _reports(outcomes: Sequence[Outcome]) -> list[str]:
-    """One for each kind of network, without its own summary."""
+    """One for each kind of network."""
     kinds = {(outcome.name, *outcome.applied): outcome for outcome in reversed(outcomes)}
     lines = []
     for outcome in reversed(kinds.values()):
         lines += [f"{outcome.name}:"] * (len(kinds) > 1)
-        lines += outcome.report.splitlines()[3:]
+        lines += outcome.report.splitlines()
     return lines

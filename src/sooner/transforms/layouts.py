@@ -110,7 +110,11 @@ def _opaque_modules(profile: Profile) -> set[nn.Module]:
         return sets_attributes(module) or bool((names_in(module) & _STRIDED) - set(names))
 
     def has_opaque_idler(module: nn.Module) -> bool:
-        idle = (child for child in module.children() if child not in called)
-        return any(is_opaque(child, ()) or has_opaque_idler(child) for child in idle)
+        return any(is_opaque(idler, ()) for idler in _idlers(module, called))
 
     return {m for m in called if is_opaque(m, seen[m]) or has_opaque_idler(m)}
+
+
+def _idlers(module: nn.Module, called: Collection[nn.Module]) -> list[nn.Module]:
+    idle = [child for child in module.children() if child not in called]
+    return idle + [inner for child in idle for inner in _idlers(child, called)]

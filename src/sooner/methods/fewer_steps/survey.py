@@ -3,11 +3,12 @@
 The kinds are those of the convergence suite. To add one, first add a loop of that kind there.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.optim import SGD, Adam
 
-from sooner.distributed.collectives import gathered
+from sooner.distributed.collectives import Collectives, gathered
 from sooner.methods.fewer_steps.hidden_weights import NO_HIDDEN_WEIGHT, hidden_weights, step_flops
 from sooner.optim.optimizers import innermost
 from sooner.profile.architectures import Architecture
@@ -33,8 +34,9 @@ class Survey:
     the methods that trade quality for cheaper steps, or that are fitted to Muon's large steps.
     """
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, judge: Callable[[], bool] | None = None) -> None:
+        """`judge` tells whether the weights are pretrained, in place of asking all ranks."""
+        self._context, self._judge = context, judge
         self._trace: Trace | None = None
         self._objectives: set[Objective] = set()
         self.muon_interval = 1
@@ -46,10 +48,11 @@ class Survey:
     def reason_against_model(self, trace: Trace, batch: Batch) -> str | None:
         context = self._context
         self._trace, self._batch, self.architecture = trace, batch, Architecture.of(trace)
-        self._is_pretrained, self._muon_flops = context.is_pretrained, 0
+        self.is_pretrained, self._muon_flops = not self._judge and context.is_pretrained, 0
         if not (self.architecture.is_convolutional or self.architecture.is_transformer):
             return _OTHER_MODEL
-        if self._is_pretrained:
+        self.is_pretrained = self._judge() if self._judge else self.is_pretrained
+        if self.is_pretrained:
             return None
         is_short = (context.budget.total_steps or _LEAST_UPDATES) < _LEAST_UPDATES
         if is_short and self.architecture.is_convolutional and not context.updates:
@@ -67,11 +70,17 @@ class Survey:
 
     def reason_against_loop(self, update: Update) -> str | None:
         """The same on all ranks, each of which must ask."""
-        passes = sum(batch.size for batch in update.batches) / self._batch.size
+        ranks = self._context.collectives if self._context.in_lockstep else None
+        return self.reason_against_batches(update.batches, ranks)
+
+    def reason_against_batches(
+        self, batches: Sequence[Batch], ranks: Collectives | None
+    ) -> str | None:
+        passes = sum(batch.size for batch in batches) / self._batch.size
         is_known = bool(self._objectives) and self._objectives <= self._known_objectives()
         self._objectives.clear()
         own: Any = (is_known, 3 * passes * self.architecture.flops)
-        everyone = gathered(self._context.collectives if self._context.in_lockstep else None, own)
+        everyone = gathered(ranks, own)
         if not all(is_known for is_known, _ in everyone):
             return _OTHER_LOSS
         extra = self._muon_flops / max(1, sum(flops for _, flops in everyone))
@@ -90,6 +99,6 @@ class Survey:
         # A convolutional network without norms, under a weighted loss, is most likely a policy.
         if model.has_norms or model.is_transformer:
             known.add(Objective.WEIGHTED_CROSS_ENTROPY)
-        if model.keeps_image_size and model.has_norms and not self._is_pretrained:
+        if model.keeps_image_size and model.has_norms and not self.is_pretrained:
             known.add(Objective.SQUARED_ERROR)
         return known
