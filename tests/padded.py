@@ -8,21 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sooner.transforms.deferred import Ledger, defer
-
 VOCABULARY, WIDTH, HEADS = 11, 8, 2
 PADDINGS = ("right", "left", "holes", "none", "empty row")
-
-
-def deferring(model):
-    """Starts deferred tensors where the method does, without `boost`."""
-    ledger = Ledger()
-    for module in model.modules():
-        if isinstance(module, nn.Embedding):
-            module.register_forward_hook(lambda _, args, output: defer(output, ledger))
-        elif isinstance(module, nn.Linear):
-            module.register_forward_pre_hook(lambda _, args: (defer(args[0], ledger),))
-    return ledger
 
 
 def padded_batch(padding="right", batch=4, length=9, vocabulary=VOCABULARY):

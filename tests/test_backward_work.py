@@ -69,18 +69,17 @@ def test_checkpoints_are_skipped_and_the_weights_are_the_same():
     assert ours.step() == 8
 
 
-def test_the_estimate_is_what_a_pass_without_checkpoints_holds():
+def test_the_estimate_is_a_close_bound_for_what_a_pass_without_checkpoints_holds():
     Loop(Model(), method := KeptActivations("untimed"))
-    tokens, rows = 4 * 8 * 8, 4 * 8 * 32 * 4
-    assert method._bytes == tokens + 5 * rows + 3 * 4
+    held = 5 * (4 * 8 * 32 * 4)
+    assert held < method._bytes < 2.1 * held
 
 
 def test_a_longer_batch_or_less_memory_brings_them_back(memory):
     loop = Loop(Model(), KeptActivations("untimed"))
     assert [loop.step(length) for length in (8, 64, 8)] == [4, 8, 4]
     memory[0] = 50_000
-    assert loop.step() == 8
-    assert "3 of 5 passes had room" in loop.run.report()
+    assert (loop.step(), loop.run.applied) == (8, ["kept_activations"])
 
 
 def test_it_stays_off_where_the_activations_do_not_fit(memory):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from functorch.compile import make_boxed_func
 from networks import Checkpointed, Hybrid, bn_mlp
-from scripted import Scripted, wide_mlp
-from support import pinned, sgd, weights_of
+from scripted import Loop, wide_mlp
+from support import assert_same, pinned, sgd, weights_of
 from torch._dynamo.backends.common import aot_autograd
 
 import sooner
@@ -17,9 +17,10 @@ from sooner import methods as m
 from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
 from sooner.profile.repeats import repeated_blocks
-from sooner.profile.sandbox import Inputs
-from sooner.profile.trace import trace_forward
+from sooner.profile.sandbox import Inputs, trace_forward
 from sooner.transforms import cuda_graphs
+
+REAL_COMPILE = torch.compile
 
 
 class Compiler:
@@ -30,12 +31,12 @@ class Compiler:
         self.graphs = self.calls = 0
         self._real, self._memory = torch.compile, {}
 
-    def __call__(self, function, mode=None, **options):
+    def __call__(self, function, mode=None, options=None, **others):
         backend = aot_autograd(
             fw_compiler=lambda graph, _: self._wrap(graph, mode, is_forward=True),
             bw_compiler=lambda graph, _: self._wrap(graph, mode, is_forward=False),
         )
-        return self._real(function, backend=backend, **options)
+        return self._real(function, backend=backend, **others)
 
     def _wrap(self, graph, mode, is_forward):
         self.graphs += is_forward
@@ -105,7 +106,7 @@ def test_one_compilation_serves_every_block_and_a_last_small_batch_costs_none(co
 
 def test_blocks_share_their_compilation_beside_other_methods(compiler):
     model = Checkpointed(make_block=lambda: TransformerBlock(8, 2, causal=True))
-    choices = {"compile": "blocks", "bfloat16": "products", "attention": "matmul"}
+    choices = {"compile": "blocks", "bfloat16": "regions", "attention": "matmul"}
     run = sooner.boost(model, sgd(model), config=pinned(**choices))
     model(torch.randn(2, 5, 8))
     assert (set(run.applied), compiler.graphs, compiler.calls) == (set(choices), 1, 4)
@@ -183,16 +184,6 @@ def test_a_pin_says_so_if_there_are_no_blocks():
         model(torch.randn(2, 16))
 
 
-@pytest.mark.parametrize(("whole", "kept"), [(0.5, True), (0.9, "blocks")])
-def test_blocks_are_tried_first_and_the_quicker_way_stays(whole, kept):
-    seconds, method = {None: 1.0, "blocks": 0.7, True: whole}, m.Compile()
-    loop = Scripted(
-        Checkpointed(), lambda on: seconds[on.get("compile")], method, total_steps=10**6
-    ).settle(torch.randn(4, 8))
-    assert next(filter(None, loop.history)) == {"compile": "blocks"}
-    assert method.kept == kept
-
-
 def test_replays_spoil_neither_kept_outputs_nor_accumulated_gradients(compiler):
     batches = torch.randn(6, 4, 3)
 
@@ -228,18 +219,18 @@ def test_no_replay_overwrites_what_a_backward_pass_still_needs(retained, compile
 
 def test_the_other_methods_fit_into_one_graph(compiler):
     model = Hybrid()
-    choices = {"bfloat16": "products", "channels_last": True, "cuda_graphs": "untimed"}
+    choices = {"bfloat16": "regions", "channels_last": True, "cuda_graphs": "untimed"}
     run = sooner.boost(model, optimizer := sgd(model), config=pinned(**choices))
     steps_on(torch.randn(4, 2, 3, 8, 8))(model, optimizer)
     assert set(run.applied) == set(choices)
-    assert compiler.calls >= 4
+    assert compiler.calls == 3
 
 
 def test_no_graph_is_made_of_a_model_whose_hook_keeps_a_tensor(compiler):
     model, kept = wide_mlp(), []
     model[2].register_forward_hook(lambda module, args, output: kept.append(output))
-    run = sooner.boost(model, sgd(model), "O0", methods=[m.CudaGraphs("untimed")])
-    model(torch.randn(2, 16))
+    run = sooner.boost(model, optimizer := sgd(model), "O0", methods=[m.CudaGraphs("untimed")])
+    steps_on(torch.randn(2, 2, 16))(model, optimizer)
     assert "keeps a tensor" in run.report()
     assert compiler.graphs == 0
 
@@ -256,14 +247,77 @@ def test_graphs_step_back_from_a_loop_that_changes(change):
 
     run = same_as_plain(wide_mlp(), loop, m.CudaGraphs("untimed"))
     assert run.applied == []
-    assert "chang" in run.as_dict()["methods"]["cuda_graphs"]["detail"]
+    assert ("chang" if change == "shape" else "hook") in run.as_dict()["methods"]["cuda_graphs"][
+        "detail"
+    ]
 
 
-@pytest.mark.parametrize(("graphed", "kept"), [(0.4, "cuda_graphs"), (1.1, "compile")])
-def test_graphs_stay_only_if_they_are_quicker_and_then_spare_a_compilation(graphed, kept):
-    def seconds(on):
-        return graphed if "cuda_graphs" in on else 0.8 if on else 1.0
+def searching(monkeypatch, compiled=0.5, model=None, **arguments):
+    torch.manual_seed(0)
+    loop = Loop(model or Checkpointed(), m.Compile(), **arguments)
+    return loop.script(monkeypatch.setattr, lambda on: compiled if on else 1.0)
 
-    loop = Scripted(wide_mlp(), seconds, m.CudaGraphs(), m.Compile(), total_steps=10**6)
-    assert loop.settle(torch.randn(4, 16)).applied == [kept]
-    assert any("compile" in on for on in loop.history) == (kept == "compile")
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("total_steps", "compiled", "kept", "outcome"),
+    [
+        (100, 0.5, None, "s of compiling would not repay"),
+        (228, 0.5, "blocks", "an update takes 500 ms, against 1,000; this first run tried it"),
+        (10_000, 0.5, True, "the whole pass; an update takes 500 ms"),
+        (10_000, 0.99, None, "skipped compile no gain"),
+    ],
+)
+def test_compilation_must_be_able_to_repay(monkeypatch, total_steps, compiled, kept, outcome):
+    loop = searching(monkeypatch, compiled, total_steps=total_steps).settle(X)
+    assert outcome in loop.report
+    assert loop.at_work.get("compile") == kept
+    assert any(loop.history) == (total_steps > 100)
+
+
+def test_without_a_length_it_waits_until_the_run_has_lasted_ten_times_its_cost(monkeypatch):
+    loop = searching(monkeypatch).train(X, 260)
+    assert 200 < next(index for index, on in enumerate(loop.history) if on) < 230
+    assert loop.applied == ["compile"]
+
+
+@pytest.mark.parametrize("compiled", [0.5, 0.99])
+def test_a_second_run_tries_nothing_and_repeats(monkeypatch, compiled):
+    searching(monkeypatch, compiled, total_steps=10_000).settle(X)
+    second, third = (searching(monkeypatch, 9.0, total_steps=10_000).train(X, 20) for _ in "23")
+    assert second.history == [{}] + [{"compile": True} if compiled < 0.9 else {}] * 19
+    assert "tried" not in second.report
+    assert_same(weights_of(second.model), weights_of(third.model))
+
+
+def test_retuning_ignores_the_stored_timings_and_replaces_them(monkeypatch):
+    searching(monkeypatch, total_steps=10_000).settle(X)
+    with monkeypatch.context() as patch:
+        patch.setenv("SOONER_RETUNE", "1")
+        patch.setattr("sooner.hardware.timings._renewed", set())
+        assert (
+            "this first run tried it" in searching(patch, 2.0, total_steps=10_000).settle(X).report
+        )
+    assert not any(searching(monkeypatch, total_steps=10_000).train(X, 20).history)
+
+
+def test_nothing_is_tried_under_deterministic_algorithms(monkeypatch):
+    torch.use_deterministic_algorithms(True)
+    try:
+        loop = searching(monkeypatch, total_steps=10_000).train(X, 20)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(loop.history)
+    assert "deterministic algorithms" in loop.report
+
+
+def test_a_compiler_that_fails_is_dropped_with_the_reason(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda f, **options: REAL_COMPILE(f, backend=broken))
+    loop = searching(monkeypatch, total_steps=10_000).train(X, 30)
+    assert "skipped compile it made a pass fail (BackendCompilerFailed" in loop.report
+    assert (loop.run.updates, loop.tuner.is_settled) == (30, True)

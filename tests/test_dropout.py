@@ -1,6 +1,7 @@
 """Cheap dropout masks have the distribution of torch's, and follow its generator."""
 
-import numpy as np
+import copy
+
 import pytest
 import torch
 from support import assert_same, sgd
@@ -8,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sooner
-from sooner.functional.dropout import keep_mask, keep_rows
+from sooner.functional.dropout import keep_mask
 from sooner.methods import Dropout
 
 
@@ -32,11 +33,10 @@ def test_kept_elements_are_scaled_and_alone_get_a_gradient(inplace):
     model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.25, inplace))
     x = torch.randn(64, 8)
     whole = model[0](x).detach()
-    _, run = boosted(model)
+    boosted(model)
     output = model(x)
     output.sum().backward()
     kept = output != 0
-    assert run.applied == ["dropout"]
     assert kept.float().mean() == pytest.approx(0.75, abs=0.03)
     torch.testing.assert_close(output, whole * kept / 0.75)
     torch.testing.assert_close(model[0].bias.grad, kept.sum(0) / 0.75)
@@ -50,17 +50,32 @@ def test_checkpointing_repeats_the_masks(reentrant):
             return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
 
     model = Model(nn.Linear(8, 64), nn.Dropout(0.5))
-    _, run = boosted(model)
-    output = model(torch.randn(64, 8))
-    output.sum().backward()
+    optimizer, run = boosted(model)
+    for _ in range(2):
+        optimizer.zero_grad()
+        output = model(torch.randn(64, 8))
+        output.sum().backward()
+        assert_same(model[0].bias.grad, 2.0 * (output != 0).sum(0))
+        optimizer.step()
     assert run.applied == ["dropout"]
-    assert_same(model[0].bias.grad, 2.0 * (output != 0).sum(0))
 
 
-@pytest.mark.parametrize("p", [0.001, 0.1, 0.5])
-def test_some_rows_of_a_mask_are_those_of_the_whole(p):
-    whole = keep_rows(np.arange(4000), 251, p, seed=3)
-    assert 1 - whole.double().mean() == pytest.approx(p, abs=4 * (p / whole.numel()) ** 0.5)
-    some = np.flatnonzero(np.random.default_rng(0).random(4000) < 0.4)
-    assert torch.equal(keep_rows(some, 251, p, seed=3), whole[some])
-    assert not torch.equal(keep_rows(some, 251, p, seed=4), whole[some])
+@pytest.mark.parametrize("replays_first", [False, True])
+def test_a_pass_from_the_same_seed_gets_the_same_masks_at_any_time(replays_first):
+    model, x = nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.5)), torch.randn(64, 8)
+    plain = copy.deepcopy(model)
+    optimizer, run = boosted(model)
+
+    def masks(network, has_gradients):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(has_gradients):
+            output = network(x)
+        if has_gradients:
+            output.mean().backward()
+            optimizer.step()
+        return output != 0
+
+    seen = [masks(model, (index % 2 == 0) != replays_first) for index in range(40)]
+    assert all(mask.equal(seen[0]) for mask in seen)
+    assert not seen[0].equal(masks(plain, False))
+    assert run.applied == ["dropout"]

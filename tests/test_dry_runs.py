@@ -3,9 +3,12 @@
 import collections
 import copy
 import random
+import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import torch
 from support import assert_same, random_states, sgd, weights_of
 from torch import nn
@@ -13,7 +16,9 @@ from torch import nn
 import sooner
 from sooner import methods as m
 
-COLLECTED = []
+COLLECTED, WORK = [], []
+# A pin must act in the first pass, so a copy of the model is run before it.
+PINS = {"fused_optimizer": {"use": "fused"}}
 
 
 def reason(run):
@@ -82,7 +87,7 @@ def test_dry_runs_spare_input_objects_and_graphs_outside_the_model():
 
     model, graph, source = Function(forward), Graph(), torch.ones((), requires_grad=True)
     model.gain = source.exp()
-    run = sooner.boost(model, sgd(model))
+    run = sooner.boost(model, sgd(model), config=PINS)
     output = model(graph)
     assert (graph.visits, source.grad) == ([1], None)
     assert "dry run of the model failed" not in reason(run)
@@ -90,7 +95,10 @@ def test_dry_runs_spare_input_objects_and_graphs_outside_the_model():
     assert source.grad != 0
 
 
-def test_containers_objects_hooks_and_the_output_stream_see_real_passes_alone(capsys):
+@pytest.mark.parametrize("config", [None, PINS])
+def test_containers_objects_and_hooks_see_real_passes_alone(config):
+    COLLECTED.clear()
+
     def forward(self, x):
         self.bank.append(x)
         self.counts["seen"] += len(x)
@@ -98,17 +106,38 @@ def test_containers_objects_hooks_and_the_output_stream_see_real_passes_alone(ca
         self.names.add(len(self.bank))
         self.nested["inner"][0].append(1)
         self.meter.count += 1
-        print("a pass")
+        assert sys.stdout is stream
         return self.second(self.first(x))
 
-    model, in_closure = Function(forward), {}
+    model, in_closure, stream = Function(forward), {}, sys.stdout
     model.bank, model.counts = collections.deque(maxlen=9), collections.defaultdict(int)
     model.tally, model.names = collections.Counter(["pass"]), set()
     model.nested, model.meter = {"inner": ([],)}, types.SimpleNamespace(count=0)
     model.first.register_forward_hook(lambda *_: COLLECTED.append(1))
     model.first.register_forward_hook(lambda *_: in_closure.update({len(in_closure): 1}))
-    sooner.boost(model, sgd(model))
+    sooner.boost(model, sgd(model), config=config)
     model(torch.randn(4, 16))
     assert (len(model.bank), model.counts, model.tally) == (1, {"seen": 4}, {"pass": 2})
     assert (model.names, model.nested, model.meter.count) == ({1}, {"inner": ([1],)}, 1)
-    assert (COLLECTED, in_closure, capsys.readouterr().out) == ([1], {0: 1}, "a pass\n")
+    assert (COLLECTED, in_closure) == ([1], {0: 1})
+
+
+def test_what_another_thread_does_during_a_dry_run_stays_done():
+    drawn, shared = [], []
+
+    def elsewhere():
+        drawn.append((torch.rand(()).item(), random.random()))
+        shared.append(1)
+
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(WORK[0]).result()
+        return self.second(self.first(x))
+
+    model, WORK[:] = Function(forward), [elsewhere]
+    model.shared = shared
+    sooner.boost(model, sgd(model), config=PINS)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model, torch.ones(4, 16)).result()
+    assert shared == [1, 1]
+    assert len({number for pair in drawn for number in pair}) == 4

@@ -1,4 +1,4 @@
-"""Frozen weights are cast once, and nothing but the count of casts and the memory shows it."""
+"""Frozen weights are cast once, and nothing but the count of casts shows it."""
 
 import copy
 import io
@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sooner
-from sooner.methods import Bfloat16, Compile, DeadRows, FrozenWeights
-from sooner.transforms.cast_weight import copies_of
+from sooner.methods import Bfloat16, Compile, FrozenWeights
 
 
 class Adapted(nn.Module):
@@ -30,12 +29,12 @@ class Adapted(nn.Module):
         if is_exact:
             self.bfloat16().float()
         self.requires_grad_(False)
-        self.adapter, self.reads_norm = nn.Linear(16, 16), False
+        self.adapter = nn.Linear(16, 16)
 
     def forward(self, tokens):
         x = self.first(self.adapter(self.table(tokens)).tanh())
         x = checkpoint(self.second, x.tanh(), use_reentrant=False)
-        return F.linear(x / self.first.weight.norm() if self.reads_norm else x, self.table.weight)
+        return F.linear(x, self.table.weight)
 
 
 class Loop:
@@ -58,16 +57,17 @@ class Loop:
             self.optimizer.zero_grad()
         return self
 
-    def copies(self):
-        layers = (self.model.table, self.model.first, self.model.second)
-        return [copies_of(layer.weight) for layer in layers]
+    def casts(self):
+        with Casts() as casts:
+            self.train(1)
+        return casts.count
 
 
 class Casts(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func is torch.ops.aten._to_copy.default and args[0].shape == (40, 16)
+        self.count += func is torch.ops.aten._to_copy.default and args[0].shape == (16, 16)
         return func(*args, **(kwargs or {}))
 
 
@@ -75,34 +75,29 @@ OTHERS = {
     "autocast": list,
     "pinned autocast": lambda: [Bfloat16(True)],
     "lowered products": lambda: [Bfloat16("products")],
-    "dead rows": lambda: [DeadRows("untimed")],
-    "dead rows, lowered": lambda: [Bfloat16("products"), DeadRows("untimed")],
 }
 
 
-@pytest.mark.parametrize("is_exact", [True, False])
 @pytest.mark.parametrize("others", OTHERS)
-def test_the_weights_end_the_same_with_no_further_cast(others, is_exact):
+def test_the_weights_end_the_same_with_no_further_cast(others):
     plain, ours = (
-        Loop(*OTHERS[others](), *own, is_exact=is_exact).train(3)
-        for own in ([], [FrozenWeights("untimed")])
+        Loop(*OTHERS[others](), *own).train(3) for own in ([], [FrozenWeights("untimed")])
     )
-    counts = []
-    for loop in (plain, ours):
-        with Casts() as casts:
-            loop.train(1)
-        counts.append(casts.count)
-    assert counts[0] > 0 == counts[1]
-    assert ours.copies() == [1 if is_exact else 2] * 3
+    assert plain.casts() - ours.casts() == 3  # checkpointing runs the second layer twice
     assert ours.model.first.weight.dtype == torch.float32
     assert_same(weights_of(ours.model), weights_of(plain.model))
 
 
-def test_an_exact_cast_is_the_only_copy():
-    weight = Loop(FrozenWeights(True)).train().model.first.weight
-    with torch._C.DisableTorchFunctionSubclass():
-        assert weight.untyped_storage().nbytes() == 2 * weight.numel()
-        assert weight.data_ptr() == weight.sooner_cast.data_ptr()
+def _as_data(loop):
+    other = nn.Linear(16, 16, device=DEVICE)
+    other.weight.data = loop.model.first.weight
+    return other.weight
+
+
+def _through_numpy(loop):
+    array = loop.model.first.weight.cpu().numpy()
+    loop.train()
+    array *= 2
 
 
 def _reloaded(model):
@@ -128,7 +123,12 @@ ACTIONS = {
     "round": lambda loop: loop.model.half().float() and 0,
     "evaluate": _evaluated,
     "call a layer": lambda loop: loop.model.first(torch.ones(16, device=DEVICE)),
-    "remove": lambda loop: loop.run.remove() or loop.copies(),
+    "remove": lambda loop: loop.run.remove(),
+    "hand on": _as_data,
+    "wrap": lambda loop: nn.Parameter(loop.model.first.weight),
+    "replace": lambda loop: setattr(loop.model.first.weight, "data", loop.model.second.weight.T),
+    "script": lambda loop: torch.jit.script(loop.model.first)(torch.ones(16, device=DEVICE)),
+    "numpy": _through_numpy,
 }
 
 
@@ -138,7 +138,7 @@ def test_whatever_the_loop_does_with_a_weight_goes_as_in_plain_pytorch(action, i
     outcomes = []
     for methods in ([], [FrozenWeights("untimed")]):
         loop = Loop(*methods, is_exact=is_exact).train()
-        assert all(loop.copies()) == bool(methods)
+        assert loop.run.applied == [method.name for method in methods]
         outcomes.append((ACTIONS[action](loop), weights_of(loop.train().model)))
     assert_same(*outcomes)
 
@@ -154,16 +154,10 @@ def test_a_write_through_a_kept_alias_counts():
     assert_same(*outcomes)
 
 
-def test_a_weight_that_the_model_reads_in_another_way_is_left_alone():
-    loop = Loop(FrozenWeights(True))
-    loop.model.reads_norm = True
-    assert loop.train().copies() == [1, 0, 1]
-    assert "2 weights, 2 in one copy" in loop.run.report()
-
-
 def test_compiled_passes_get_plain_weights(monkeypatch):
     use_cheap_compiler(monkeypatch.setattr)
-    assert Loop(FrozenWeights(True), Compile(True)).train().copies() == [0, 0, 0]
+    loops = (Loop(*own, Compile(True)).train() for own in ([], [FrozenWeights(True)]))
+    assert_same(*(weights_of(loop.model) for loop in loops))
 
 
 def test_it_stays_off_in_float32():

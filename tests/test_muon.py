@@ -19,8 +19,7 @@ from sooner.functional import orthogonalize
 from sooner.functional.orthogonal import orthogonalize_together
 from sooner.methods import Muon
 from sooner.profile.roles import weights_in
-from sooner.profile.sandbox import Inputs
-from sooner.profile.trace import trace_forward
+from sooner.profile.sandbox import Inputs, trace_forward
 
 
 def mlp():

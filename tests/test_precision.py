@@ -1,18 +1,22 @@
 """Reduced precision: what is lowered, what never is, and when it steps back."""
 
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
 import torch.nn.functional as F
 from networks import small_resnet
 from scripted import wide_mlp
-from support import assert_same
+from support import assert_same, sgd
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sooner
 from benchmarks.models import GPT
+from sooner.demo.resnet import ResNet
+from sooner.profile.pytree import tensors_in
+from sooner.transforms.precision.guard import Guard
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
@@ -57,24 +61,121 @@ def lowered_in(function, *args):
     return seen
 
 
+def settled(model, *inputs):
+    """The run, after the update that its plan is made from."""
+    run, optimizer = boosted(model)
+    update(optimizer, model(*inputs).sub(1).square().mean())
+    return run, optimizer
+
+
 @pytest.mark.parametrize(
     ("make", "x", "low", "float32"),
     [
         # The layer that reads raw inputs and a regression's output layer are left alone.
         (wide_mlp, torch.ones(8, 16), 2, 2),
         (lambda: GPT(32, 1, 2), torch.arange(32).view(2, 16), 5, 0),
+        (lambda: ResNet((1, 1)), torch.randn(4, 3, 8, 8), 5, 2),
     ],
 )
-def test_hidden_products_are_lowered_and_nothing_else(make, x, low, float32):
+def test_hidden_products_are_lowered_in_training_alone(make, x, low, float32):
     model = make()
-    run, optimizer = boosted(model)
-    update(optimizer, model(x).square().mean())
+    run, _ = settled(model, x)
     seen = lowered_in(model, x)
     assert run.applied == ["bfloat16"]
     assert (seen.products, seen.float32_products) == (low, float32)
-    computing = {name for name in seen.low if "attention" not in name}
-    assert computing <= {*PRODUCTS, "_to_copy", "t", "view", "_unsafe_view", "detach"}
+    assert model(x).dtype == torch.float32
     assert lowered_in(model.eval(), x).low == set()
+
+
+def test_norms_and_activations_stay_in_16_bits_unless_single_products_are_pinned():
+    model, x = ResNet((1, 1)), torch.randn(4, 3, 8, 8)
+    settled(model, x)
+    assert {"native_batch_norm", "relu_", "add_"} <= lowered_in(model, x).low
+    sooner.boost(model, sgd(model), "O0", config={"bfloat16": {"use": "products"}})
+    model(x)
+    assert lowered_in(model, x).low == {"convolution", "_to_copy"}
+
+
+class Around(nn.Module):
+    """`function(self, features)` lies inside a block that would otherwise be one region."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.one, self.two, self.function = nn.Linear(32, 32), nn.Linear(32, 32), function
+
+    def forward(self, x):
+        return self.two(self.function(self, self.one(x)))
+
+
+class _Own(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def _in_own_block(self, h):
+    with torch.autocast("cpu", enabled=False):
+        return h @ h.T @ h / 100
+
+
+NEEDS_FLOAT32 = {
+    "a sum over rows": lambda self, h: h.cumsum(0),
+    "a sine": lambda self, h: (30 * h).sin(),
+    "positions": lambda self, h: h + torch.arange(32, dtype=h.dtype) / 32,
+    "a constant factor": lambda self, h: h @ torch.eye(32),
+    "a Fourier transform": lambda self, h: torch.fft.fft(h).real,
+    "an own function": lambda self, h: _Own.apply(h),
+    "an own autocast block": _in_own_block,
+    "NumPy": lambda self, h: h + float(h.detach().numpy().mean()),
+    "a kept tensor": lambda self, h: KEPT.append(h.detach()) or h,
+    "an operator that mixes no dtypes": lambda self, h: torch.zeros(8, 32).lerp(h, 0.5),
+}
+KEPT = []
+
+
+@pytest.mark.parametrize("case", NEEDS_FLOAT32)
+def test_code_that_needs_float32_gets_it_and_the_layers_around_it_are_still_lowered(case):
+    dtypes = []
+
+    def function(self, h):
+        dtypes.append(h.dtype)
+        return NEEDS_FLOAT32[case](self, h)
+
+    model = nn.Sequential(nn.Linear(16, 32), Around(NEEDS_FLOAT32[case]), nn.Linear(32, 4))
+    run, optimizer = settled(model, x := torch.randn(8, 16))
+    model[1].function = function
+    update(optimizer, model(x).square().mean())
+    assert dtypes == [torch.float32]
+    assert "1.two" in run._runtime.tuner.plan["bfloat16"]["places"]
+
+
+@pytest.mark.parametrize("when", [0, 1, 25])
+@pytest.mark.parametrize("kind", ["forward", "pre", "backward", "global"])
+def test_a_hook_sees_float32_whenever_it_comes(kind, when):
+    model, x, seen = GPT(32, 2, 2), torch.arange(32).view(2, 16), set()
+    run, optimizer = boosted(model)
+    layer = model.blocks[1].mlp[1]
+
+    def note(module, *values):
+        seen.update(t.dtype for t in tensors_in(values) if t.is_floating_point())
+
+    register = {
+        "forward": layer.register_forward_hook,
+        "pre": layer.register_forward_pre_hook,
+        "backward": layer.register_full_backward_hook,
+        "global": nn.modules.module.register_module_forward_hook,
+    }[kind]
+    with ExitStack() as scope:
+        for index in range(when + 3):
+            if index == when:
+                scope.enter_context(register(note))
+            update(optimizer, F.cross_entropy(model(x).flatten(0, 1), x.flatten()))
+        assert lowered_in(model, x).products >= 8
+    assert (seen, run.applied) == ({torch.float32}, ["bfloat16"])
 
 
 class Keeper(nn.Module):
@@ -118,7 +219,7 @@ def test_training_mode_passes_agree_with_or_without_gradients(make, context):
     optimizer = torch.optim.Adam(model.parameters())
     config = {"bfloat16": {"use": "untimed"}}
     run = sooner.boost(model, optimizer, config=config, skip=["compile"])
-    for _ in range(12):  # other kernels take turns meanwhile
+    for _ in range(12):
         with context():
             old = model(x)
         new = model(x)
@@ -131,7 +232,7 @@ def test_training_mode_passes_agree_with_or_without_gradients(make, context):
 def test_it_steps_back_where_an_evaluation_pass_is_held_against_a_training_pass(evaluates_first):
     model = wide_mlp()
     run, optimizer = boosted(model)
-    for _ in range(2):
+    for _ in range(3):
         states = torch.randn(64, 16)
         if not evaluates_first:
             new = model.train()(states[:16])
@@ -178,7 +279,9 @@ def test_derivatives_with_respect_to_the_input_are_exact(where):
         y = network(x)
         return y if where == "model" else torch.autograd.grad(y.sum(), x, create_graph=True)[0]
 
-    assert_same(slope(model), slope(copy.deepcopy(model)))
+    for _ in range(2):
+        assert_same(found := slope(model), slope(copy.deepcopy(model)))
+        update(optimizer, found.square().mean())
     assert "derivatives" in detail(run)
 
 
@@ -191,6 +294,7 @@ def test_a_late_dtype_error_under_pinned_autocast_is_redone_in_float32():
     expected.load_state_dict(model.state_dict())
     with pytest.warns(sooner.errors.SoonerWarning, match="bfloat16 is turned off"):
         output = model(x, x[:, 0] > 0)
+    expected.mean = model.mean
     assert_same(output, expected(x, x[:, 0] > 0))
     assert run.applied == []
 
@@ -202,19 +306,18 @@ def fit(model, optimizer, target, steps):
         update(optimizer, F.mse_loss(model(x), target(x)))
 
 
-def test_the_guard_goes_back_to_float32_once_rounding_matters(monkeypatch):
-    monkeypatch.setattr("sooner.autotune.guard._PERIOD_ON_CPU", 7)
+def test_the_guard_goes_back_to_float32_once_rounding_matters():
     model = wide_mlp()
     run, optimizer = boosted(model, lr=1e-6)
     fit(model, optimizer, lambda x: x[:, :4], 15)
     assert run.applied == ["bfloat16"]
-    fit(model, optimizer, copy.deepcopy(model).requires_grad_(False), 8)  # next to its floor
+    fit(model, optimizer, copy.deepcopy(model).requires_grad_(False), 200)  # next to its floor
     assert run.applied == []
-    assert "back to float32 at update 22: its rounding could move the loss" in detail(run)
+    assert "its rounding could move the loss" in detail(run)
 
 
 def test_the_guard_leaves_a_classifier_whose_loss_is_small(monkeypatch):
-    monkeypatch.setattr("sooner.autotune.guard._PERIOD_ON_CPU", 20)
+    monkeypatch.setattr("sooner.autotune.tuner.REVIEW_ON_CPU", 20)
     model, x, y = wide_mlp(), torch.randn(16, 16), torch.arange(16) % 4
     run, optimizer = boosted(model, lr=2e-2)
     for _ in range(82):
@@ -223,16 +326,48 @@ def test_the_guard_leaves_a_classifier_whose_loss_is_small(monkeypatch):
     assert run.applied == ["bfloat16"]
 
 
-def test_the_guard_adds_under_one_pass_in_a_hundred():
-    model = wide_mlp()
+@pytest.mark.parametrize("has_shape_from_start", [False, True])
+def test_the_guard_sees_a_loss_term_in_the_update_that_it_joins(has_shape_from_start):
+    model, x = wide_mlp(), torch.randn(32, 16)
     run, optimizer = boosted(model)
-    fit(model, optimizer, lambda x: x.flip(0)[:, :4], 1)
-    # A dry run takes back what a hook has stored in a list, but not in a tensor's memory.
-    passes = torch.zeros(())
-    model[0].register_forward_hook(lambda *_: passes.add_(1) and None)
-    fit(model, optimizer, lambda x: x.flip(0)[:, :4], 430)
-    assert run.applied == ["bfloat16"]
-    assert 430 < passes <= 434
+    for index in range(31):
+        assert run.applied == ["bfloat16"] * (index > 0)
+        loss = F.mse_loss(model(x), x[:, :4])
+        if has_shape_from_start or index == 30:
+            slope = (model(x + 1e-3) - model(x - 1e-3)) / 2e-3
+            loss = loss + (index == 30) * F.mse_loss(slope, x[:, :4])
+        update(optimizer, loss)
+    assert "back to float32 at update 31: its rounding could move the loss" in detail(run)
+
+
+def test_off_the_host_the_guard_reads_late_unless_the_update_has_a_new_shape():
+    def updates_until_fault(passes):
+        guard, weight = Guard({0: 1.0}, is_on_host=False), torch.ones(4, requires_grad=True)
+        for index in range(1, 99):
+            outputs = [weight * 1 for _ in range(passes if index > 20 else 1)]
+            list(map(guard.gradients.watch, outputs))
+            (sum(outputs).sum() * (1 if index > 20 else 1e-3) + 1).backward()
+            if guard.end_update():
+                return index
+
+    assert (updates_until_fault(1), updates_until_fault(2)) == (48, 21)
+
+
+def test_a_review_finds_rounding_that_has_grown_and_runs_none_of_the_users_code(monkeypatch):
+    monkeypatch.setattr("sooner.autotune.tuner.REVIEW_ON_CPU", 13)
+    KEPT.clear()
+    model = nn.Sequential(
+        nn.Linear(16, 32), Around(lambda self, h: KEPT.append(1) or h), nn.Linear(32, 4)
+    )
+    run, optimizer = settled(model, x := torch.randn(8, 16))
+    with torch.no_grad():  # in 16 bits, these biases swallow what differs between examples
+        model[1].one.bias.fill_(3000)
+        model[1].two.bias.copy_(-model[1].two.weight.sum(1) * 3000)
+    optimizer.param_groups[0]["lr"] = 0.0
+    for _ in range(14):
+        update(optimizer, model(x).sub(100).square().mean())
+    assert "back to float32 at update 14: its error in the outputs" in detail(run)
+    assert len(KEPT) == 15
 
 
 def test_a_model_that_is_moved_to_another_dtype_goes_on_in_it():

@@ -1,16 +1,20 @@
 """The methods of level "safe", pinned so that they act whatever the machine's speed."""
 
+import contextlib
 import copy
+import itertools
 import platform
+import random
 import subprocess
 import sys
-from contextlib import ExitStack
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 from contract import batch, use_cheap_compiler
 from networks import Checkpointed, Hybrid, mlp6
+from scripted import Loop, wide_mlp
 from support import assert_same, pinned, sgd, weights_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,6 +28,9 @@ from sooner._versions import cuda_matmul_precision
 from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
 from sooner.functional import matmul_attention
+from sooner.hardware.switches import Switch
+from sooner.transforms import onednn
+from sooner.transforms.base import Choice
 
 
 def with_pins(model, **choices):
@@ -103,17 +110,17 @@ def test_channels_last_breaks_no_view(channels):
         def __init__(self):
             super().__init__()
             self.conv, self.fc = nn.Conv2d(channels, 4, 3), nn.Linear(36, 2)
+            self.pool = nn.MaxPool2d(2)
 
         def forward(self, x):
-            return self.fc(F.max_pool2d(self.conv(x), 2).view(len(x), -1))
+            return self.fc(self.pool(self.conv(x)).view(len(x), -1))
 
     model, x = LeNet(), torch.randn(2, channels, 8, 8)
     reference = copy.deepcopy(model)
-    with_pins(model, channels_last=True)
-    features = outputs_of(model.conv)
+    _, run = with_pins(model, channels_last=True)
     for network in (model, reference):
         network(x).square().sum().backward()
-    assert not features[-1].is_contiguous()
+    assert run.applied == ["channels_last"]
     torch.testing.assert_close(gradients_of(model), gradients_of(reference))
     assert len(nn.utils.parameters_to_vector(model.parameters())) > 0
     assert model.conv.weight.grad.is_contiguous()
@@ -209,7 +216,8 @@ def test_checkpointing_repeats_the_same_kernels_and_precision(how, kernel):
 class _FunctionalShortcut(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem, self.weight = nn.Conv2d(3, 4, 3), nn.Parameter(torch.randn(8, 4, 1, 1))
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
+        self.weight = nn.Parameter(torch.randn(8, 4, 1, 1))
 
     def forward(self, x):
         return F.conv2d(self.stem(x), self.weight, stride=2)
@@ -219,7 +227,7 @@ class _FunctionalShortcut(nn.Module):
     "make",
     [
         lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 1, stride=2)),
-        lambda: nn.Conv2d(3, 8, 1, stride=2),
+        lambda: nn.Sequential(nn.Conv2d(3, 8, 1, stride=2), nn.Conv2d(8, 8, 3), nn.ReLU()),
         _FunctionalShortcut,
     ],
 )
@@ -247,8 +255,7 @@ def test_narrow_strided_pointwise_convolutions_stay_channels_first(make):
 
 def test_compilation_is_not_tried_where_its_layout_would_crash():
     model = nn.Conv2d(3, 8, 1, stride=2)
-    run = sooner.boost(model, sgd(model), "O0", methods=[m.Compile()], total_steps=10**12)
-    model(torch.randn(2, 3, 8, 8))
+    run = Loop(model, m.Compile("untimed")).train(torch.randn(2, 3, 8, 8), 1).run
     assert "can crash" in run.report()
 
 
@@ -311,6 +318,7 @@ import resource, torch, sooner
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     model(x).sum().backward()
+    optimizer.step()
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 model, x = torch.nn.Linear(4, 1024), torch.ones(16384, 4)
@@ -330,7 +338,9 @@ def test_the_allocator_keeps_memory_until_it_is_removed():
 
 
 def test_inductor_compiles_the_tuned_path():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(2), TransformerBlock(4, 2, causal=True))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(2), TransformerBlock(4, 2, causal=True)
+    )
     reference, x = copy.deepcopy(model), torch.randn(2, 3, 4, 4)
     with_pins(model, channels_last=True, attention="matmul", compile=True)
     names = operators_in(lambda: model(x).sin().sum().backward())
@@ -359,16 +369,17 @@ def test_compiled_passes_allow_retained_graphs_and_gradient_penalties(monkeypatc
     assert model.fc0.weight.grad.any()
 
 
-def test_cuda_switches_are_set_and_put_back():
+def test_cuda_switches_are_set_in_updates_alone(monkeypatch):
     def switches():
         matmul = torch.backends.cuda.matmul
         return matmul.allow_tf32, cuda_matmul_precision(), torch.backends.cudnn.benchmark
 
-    before = switches()
-    with ExitStack() as undo:
-        m.TF32().install(undo)
-        m.CudnnAutotune().install(undo)
-        assert switches() == (True, "tf32", True)
+    for kind in (m.TF32, m.CudnnAutotune):
+        monkeypatch.setattr(kind, "choose", lambda self, profile: Choice(True))
+    before, loop = switches(), Loop(mlp6(), m.TF32(True), m.CudnnAutotune(True))
+    loop.model(torch.randn(4, 3)).sum().backward()
+    assert switches() == (True, "tf32", True)
+    loop.optimizer.step()
     assert switches() == before
 
 
@@ -402,3 +413,116 @@ def test_safe_on_cuda(config):
     assert "failed" not in run.report()
     assert losses[-1] < 0.8 * losses[0]
     run.remove()
+
+
+def _with_any_strides(rng):
+    """Transposed, sliced, or with axes of one element."""
+    shape = [rng.randint(1, 5) for _ in range(rng.randint(1, 4))]
+    tensor = torch.randn([2 * length + 1 for length in shape])
+    for axis, length in enumerate(shape):
+        step = rng.choice([1, 1, 2])
+        tensor = tensor[(slice(None),) * axis + (slice(rng.randint(0, 1), None, step),)]
+        tensor = tensor.narrow(axis, 0, length)
+    tensor = tensor.contiguous() if rng.random() < 0.6 else tensor
+    return tensor.permute(rng.sample(range(len(shape)), len(shape)))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_parameters_of_any_strides_are_updated_as_in_plain_pytorch(seed):
+    class Weights(nn.ParameterList):
+        __call__ = nn.Module.__call__
+
+        def forward(self, x):
+            return sum((weight * x).sin().square().sum() for weight in self)
+
+    results = []
+    for is_boosted in (False, True):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        model = Weights(nn.Parameter(_with_any_strides(rng)) for _ in range(rng.randint(1, 3)))
+        optimizer = rng.choice([sgd, lambda m: torch.optim.AdamW(m.parameters(), 0.1)])(model)
+        run, versions = is_boosted and sooner.boost(model, optimizer), []
+        for index in range(6):
+            if index == 3:  # other strides, for the same shape
+                model[0].data = torch.stack([model[0].data] * 2, -1)[..., rng.randint(0, 1)]
+            model(index + 1).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            versions.append(model[-1]._version)
+        assert versions == sorted(set(versions))
+        results.append([weight.detach().untyped_storage() for weight in model])
+    assert "fused_optimizer" in run.applied
+    for plain, ours in zip(*results, strict=True):  # also the memory in the gaps
+        whole = (torch.empty(0).set_(storage) for storage in (ours, plain))
+        torch.testing.assert_close(*whole, atol=1e-3, rtol=1e-3)
+
+
+VALIDATION_SCRIPT = """
+import psutil, torch, sooner
+
+model, x = torch.nn.Sequential(torch.nn.Linear(4, 1024), torch.nn.Linear(1024, 4)), torch.ones(9000, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+run = sooner.boost(model, optimizer)
+for _ in range(5):
+    model(x).sum().backward()
+    optimizer.step()
+before = psutil.Process().memory_info().rss
+with torch.no_grad():
+    predictions = [model.eval()(x) for _ in range(30)]
+print("allocator" in run.applied, (psutil.Process().memory_info().rss - before) >> 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
+def test_a_validation_that_keeps_its_predictions_does_not_grow_the_heap():
+    output = subprocess.run(
+        [sys.executable, "-c", VALIDATION_SCRIPT], capture_output=True, text=True
+    )
+    is_applied, mebibytes = output.stdout.split()
+    assert (is_applied, output.stderr) == ("True", "")
+    assert int(mebibytes) < 3 * 35  # one activation has 35
+
+
+def test_the_allocator_stands_aside_if_training_keeps_growing_the_heap(monkeypatch):
+    ends = itertools.count(step=50 << 20)
+    libc = types.SimpleNamespace(mallopt=max, malloc_trim=abs, sbrk=lambda _: next(ends))
+    monkeypatch.setattr("sooner.transforms.allocator._libc", lambda: libc)
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", ""))
+    loop = Loop(mlp6(), m.Allocator("untimed"))
+    assert loop.train(torch.ones(4, 3), 5).applied == ["allocator"]
+    assert "the heap kept growing" in loop.train(torch.ones(4, 3), 3).report
+
+
+def test_float32_products_go_to_onednn_in_updates_and_evaluation_and_stay_exact(monkeypatch):
+    model, x, seen = wide_mlp(width=256), torch.randn(256, 16), []
+    loop, plain = Loop(model, m.OneDnn("untimed")), Loop(copy.deepcopy(model))
+    if not loop.train(x, 1).applied:
+        pytest.skip(loop.report)
+    for register in (model[2].register_forward_hook, model[2].register_full_backward_hook):
+        register(lambda *_: seen.append(torch.get_float32_matmul_precision()))
+    torch.testing.assert_close(
+        weights_of(loop.train(x, 1).model), weights_of(plain.train(x, 2).model)
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(x), plain.model(x))
+    assert (seen, torch.get_float32_matmul_precision()) == (["medium"] * 3, "highest")
+
+
+def test_onednn_stays_off_where_it_would_round(monkeypatch):
+    @contextlib.contextmanager
+    def rounding():
+        with torch.autocast("cpu"):
+            yield
+
+    monkeypatch.setattr(onednn, "SWITCH", Switch(rounding))
+    monkeypatch.setattr(onednn, "_inexactness", onednn._inexactness.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "would round" in Loop(mlp6(), m.OneDnn("untimed")).train(torch.ones(4, 3), 1).report
+
+
+def test_a_boosted_model_can_be_scripted_and_goes_on_training():
+    loop, x = Loop(wide_mlp(), m.Bfloat16("untimed")), torch.randn(4, 16)
+    scripted = torch.jit.script(loop.train(x, 2).model)
+    assert_same(scripted(x), copy.deepcopy(loop.model)(x))
+    assert not loop.model(x).equal(scripted(x))
+    assert loop.train(x, 2).applied == ["bfloat16"]

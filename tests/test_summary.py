@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from scripted import Scripted, wide_mlp
+from scripted import Loop, wide_mlp
 from support import accumulating, sgd
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -14,6 +14,7 @@ from sooner.data import feed
 from sooner.errors import ConfigError
 from sooner.runtime import updates
 from sooner.runtime.core import all_runtimes
+from sooner.runtime.events import StepTimes
 
 X = torch.ones(4, 16)
 
@@ -25,6 +26,15 @@ def _no_earlier_runs():
         runtime.run_state.update_ends.clear()
 
 
+def timed(*methods, **arguments):
+    """A loop whose passes take 0.1 s, and whose fused step saves 0.05 s of 0.1."""
+    loop = Loop(wide_mlp(), fused := m.FusedOptimizer(), *methods, **arguments)
+    stopwatch = loop.run._runtime.passes.stopwatch
+    real, fused.saved_seconds = stopwatch.end_update, lambda: 0.05
+    stopwatch.end_update = lambda: StepTimes(0.0, 0.1, 0.0, 0.05, real().size, 1)
+    return loop
+
+
 def ticking(monkeypatch, *seconds):
     """Updates take these times, in turn."""
     monkeypatch.setattr(
@@ -34,7 +44,7 @@ def ticking(monkeypatch, *seconds):
 
 def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
     ticking(monkeypatch, 0.2)
-    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()).train(X, 200)
+    loop = timed().train(X, 200)
     gain, time, advice = loop.run.summary().splitlines()
     assert gain == "Gain: 1.25× the speed of a plain update, an estimate."
     assert time == "Time: 200 ms an update; data 25%, forward 50%, backward 0%, optimizer 25%."
@@ -44,7 +54,7 @@ def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
 
 def test_what_happens_every_few_updates_counts_and_one_pause_does_not(monkeypatch):
     ticking(monkeypatch, *[0.15] * 15, 4.15)
-    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()).train(X, 321)
+    loop = timed().train(X, 321)
     loop.run._runtime.run_state.update_ends[-1] += 3600
     _, time, advice = loop.run.summary().splitlines()
     assert 400 <= float(time.split()[1]) <= 425
@@ -52,7 +62,7 @@ def test_what_happens_every_few_updates_counts_and_one_pause_does_not(monkeypatc
 
 
 def test_networks_that_take_turns_are_not_called_data():
-    first, second = (Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer()) for _ in range(2))
+    first, second = (timed() for _ in range(2))
     assert "other networks" not in first.train(X, 4).run.summary()
     for _ in range(4):
         first.train(X, 1), second.train(X, 1)
@@ -71,7 +81,7 @@ def test_a_starved_loop_is_told_what_to_set(monkeypatch):
 
     monkeypatch.setattr(feed, "cores_of_this_rank", lambda: 1)
     loader = DataLoader(Slow(range(20)))
-    loop = Scripted(wide_mlp(), lambda on: 0.1, m.FusedOptimizer(), m.Loader(), loader=loader)
+    loop = timed(m.Loader(), loader=loader)
     for x in loader:
         loop.train(x, 1)
     assert "waits for data; set num_workers=4 if the dataset keeps no state" in loop.run.summary()

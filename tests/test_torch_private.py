@@ -75,11 +75,11 @@ def test_compiled_module():
     assert private.compiled_module(model) is None
 
 
-def test_without_donated_buffers():
+def test_with_sturdy_backward():
     from torch._functorch import config
 
     with config.patch(donated_buffer=True):
-        with private.without_donated_buffers():
+        with private.with_sturdy_backward():
             assert not config.donated_buffer
         assert config.donated_buffer
 
@@ -144,27 +144,6 @@ def test_is_compiled_module():
     assert list(map(private.is_compiled_module, (wrapped, in_place, nn.ReLU()))) == [1, 1, 0]
 
 
-def test_what_deferred_tensors_ask_of_others():
-    """The rest of what they lean on shows in each test of test_deferred.py."""
-    base = torch.zeros(2)
-    view, before = base[:1], private.version_of(base)
-    view.add_(1)
-    assert private.base_of(view) is private.base_of(base) is base
-    assert private.version_of(base) > before
-    assert private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
-    with torch.autocast("cpu"), private.without_autocast():
-        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
-
-
-def test_is_in_backward_formula():
-    weight, seen = torch.ones(1, requires_grad=True), []
-    weight.register_hook(lambda _: seen.append(private.is_in_backward_formula()))
-    for create_graph in (False, True):
-        torch.autograd.grad(weight * 2, weight, create_graph=create_graph)
-    with torch.no_grad():
-        assert [*seen, private.is_in_backward_formula()] == [True, False, False]
-
-
 def test_is_joining(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -209,23 +188,6 @@ def test_mps_generator(monkeypatch):
     assert private.mps_generator() is generator
 
 
-def test_shares_memory():
-    tensor = torch.ones(3)
-    assert not private.shares_memory(tensor)
-    alias = tensor.data
-    assert private.shares_memory(tensor)
-    del alias
-    assert not private.shares_memory(tensor)
-
-
-def test_hooks_are_seen():
-    layer, tensor = nn.Identity(), torch.ones(1, requires_grad=True)
-    assert (private.count_forward_hooks(layer), private.has_gradient_hook(tensor)) == (0, False)
-    layer.register_forward_hook(print)
-    tensor.register_hook(print)
-    assert (private.count_forward_hooks(layer), private.has_gradient_hook(tensor)) == (1, True)
-
-
 def test_checkpoints_are_skipped_in_one_thread_and_block():
     def runs():
         calls, tensor = [], torch.ones(1, requires_grad=True)
@@ -237,3 +199,72 @@ def test_checkpoints_are_skipped_in_one_thread_and_block():
     with private.deciding_checkpoints(lambda: True):
         assert runs() == 2
     assert runs() == 2
+
+
+def test_backward_passes_are_told_apart():
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append((private.in_backward(), private.backward_number())))
+    for _ in range(2):
+        (x * 2).backward()
+    assert [is_inside for is_inside, _ in seen] == [True, True]
+    assert len({-1, *(number for _, number in seen)}) == 3
+    assert (private.in_backward(), private.backward_number()) == (False, -1)
+
+
+def test_in_autograd_function():
+    seen = []
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(private.in_autograd_function())
+            return x * 2
+
+    Function.apply(torch.ones(1))
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            seen.append(private.in_autograd_function())
+    assert seen == [True, False, False]
+
+
+def test_operators_name_their_library_and_their_form_with_a_generator():
+    functions = (torch.ops.aten.mm.default, torch.ops.mkldnn._is_mkldnn_bf16_supported, torch.mm)
+    assert list(map(private.library_of, functions)) == ["aten", "mkldnn", "aten"]
+    assert (
+        private.overload_with_generator(torch.ops.aten.randn.default)[0]
+        is torch.ops.aten.randn.generator
+    )
+    assert private.overload_with_generator(torch.ops.aten.mm.default) is None
+
+
+def test_the_tables_of_hooks_are_live_and_copies_go_without_the_users():
+    layer = nn.utils.spectral_norm(nn.Linear(2, 2))
+    tables, everywhere = private.hook_tables(layer), private.global_hook_tables()
+    layer.register_forward_hook(print)
+    layer.register_full_backward_hook(print)
+    layer.register_full_backward_pre_hook(print)
+    assert list(map(len, tables)) == [1, 1, 1, 1]
+    kept = private.attributes_without_hooks(layer)
+    assert (len(kept["_forward_pre_hooks"]), len(kept["_forward_hooks"])) == (1, 0)
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(everywhere)
+    assert not any(everywhere)
+
+
+def test_any_write_takes_the_mark_of_unchanged_memory_away():
+    tensor = torch.ones(4)
+    address = tensor.data_ptr()
+    for write in (lambda: tensor.data.add_(1), lambda: tensor[1:].zero_(), tensor.numpy):
+        private.mark_unchanged(tensor)
+        tensor.to(torch.bfloat16)
+        assert private.is_unchanged(tensor)
+        write()
+        assert not private.is_unchanged(tensor)
+    assert tensor.data_ptr() == address
+
+
+def test_a_layer_runs_with_another_weight():
+    layer, x = nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular"), torch.randn(1, 2, 5)
+    expected = private.convolve(layer, x, weight := layer.weight * 2)
+    private.own_parameters(layer)["weight"] = weight
+    assert layer(x).equal(expected)

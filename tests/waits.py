@@ -10,7 +10,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sooner.profile.pytree import tensors_in
-from sooner.transforms.deferred import Deferred
 
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -31,8 +30,6 @@ class Waits(TorchDispatchMode):
         self.found += [f"{what} at {frame.filename}:{frame.lineno}" for frame in frames[-1:]]
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if Deferred in types:  # its own operators then come here
-            return NotImplemented
         result, operands = func(*args, **(kwargs or {})), tensors_in((args, kwargs))
         if any(map(self._is_on_device, operands)):
             self._on_device |= {StorageWeakRef(t.untyped_storage()) for t in tensors_in(result)}

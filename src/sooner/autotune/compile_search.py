@@ -178,4 +178,6 @@ class CompileSearch:
 
 
 def _saving(result: Seconds) -> str:
-    return f"an update takes {result['compiled'] * 1e3:.3g} ms, against {result['eager'] * 1e3:.3g}"
+    digits = 0 if result["compiled"] > 0.01 else 2
+    compiled, eager = (f"{result[way] * 1e3:,.{digits}f}" for way in ("compiled", "eager"))
+    return f"an update takes {compiled} ms, against {eager}"

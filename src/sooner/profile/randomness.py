@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from sooner._torch_private import TorchDispatchMode, mps_generator, overload_with_generator
+from sooner.profile.code import names_in
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _RANDOM = {"rand", "randn", "randint", "randperm", "random", "normal", "uniform", "bernoulli"}
@@ -155,9 +156,13 @@ class PrivateRandomness(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def sparing_python_generators() -> Iterator[None]:
-    """Lends `random` and NumPy another state for the block, unless other threads may use them."""
-    if threading.active_count() > 1:
+def sparing_python_generators(model: nn.Module) -> Iterator[None]:
+    """Keeps a copy of the model from using up the numbers of `random` and NumPy.
+
+    Other threads may draw from them too, so beside those it acts only if the model's code does.
+    """
+    is_alone = threading.active_count() == 1
+    if not (is_alone or any("random" in names_in(module) for module in model.modules())):
         yield
         return
     states = random.getstate(), np.random.get_state()

@@ -144,7 +144,7 @@ class PrivateCopy:
                 torch.enable_grad(),
                 # These keep the pass out of a checkpoint that encloses the model.
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-                sparing_python_generators(),
+                sparing_python_generators(self.model),
                 PrivateRandomness(seed),
                 _RestrictedWrites(list(self.model.parameters())),
             ):

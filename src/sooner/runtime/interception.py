@@ -17,6 +17,7 @@ from sooner.optim.aliases import reference_to_original
 
 # Receives the wrapped callable, the positional and the keyword arguments.
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_ADDED = ("__getstate__", "__prepare_scriptable__")
 _COPIED = (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__globals__", "__closure__")
 
 
@@ -50,6 +51,26 @@ class _Wrapper:
         return functools.partial, (self.inner,)
 
 
+class _AsFunction(_Wrapper):
+    """What a wrapper is from `torch.jit.script` until its next call.
+
+    TorchScript reads the source of nothing but functions, and Dynamo cannot bear this disguise.
+    """
+
+    __class__ = types.FunctionType  # type: ignore[assignment]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        vars(object)["__class__"].__set__(self, _Wrapper)
+        return self(*args, **kwargs)
+
+
+def _prepare_scriptable(module: nn.Module) -> Any:
+    for wrapper in (value for value in vars(module).values() if type(value) is _Wrapper):
+        wrapper.__class__ = _AsFunction
+    own = getattr(type(module), "__prepare_scriptable__", None)
+    return module if own is None else own(module)
+
+
 def _unlink(attributes: dict[str, Any], name: str, *, all_ours: bool) -> None:
     """Take wrappers off the top: all, or the idle ones. One beneath a stranger's has to stay."""
     while isinstance(top := attributes.get(name), _Wrapper) and (all_ours or top.around is None):
@@ -68,7 +89,7 @@ class _PlainState:
     def __call__(self) -> Any:
         state = type(self.module).__getstate__(self.module)
         if isinstance(state, dict):
-            state = {name: value for name, value in state.items() if value is not self}
+            state = {name: value for name, value in state.items() if name not in _ADDED}
             for name in list(state):
                 _unlink(state, name, all_ours=True)
         return state
@@ -83,12 +104,14 @@ def intercept_method(module: nn.Module, name: str, around: Around) -> Callable[[
     attributes = vars(module)
     wrapper = attributes[name] = _Wrapper(module, name, around)
     attributes["__getstate__"] = _PlainState(module)
+    attributes["__prepare_scriptable__"] = functools.partial(_prepare_scriptable, module)
 
     def undo() -> None:
         wrapper.around = None
         _unlink(attributes, name, all_ours=False)
         if not any(isinstance(value, _Wrapper) for value in attributes.values()):
-            attributes.pop("__getstate__", None)
+            for added in _ADDED:
+                attributes.pop(added, None)
 
     return undo
 

@@ -55,7 +55,7 @@ class _Chain:
     def sort(self, left_out: Collection[str]) -> None:
         self.all.sort(key=lambda wrapper: wrapper.order)
         at_work = [wrapper for wrapper in self.all if wrapper.owner not in left_out]
-        self.by_kind = [[w.around for w in at_work if kind in w.kinds] for kind in Kind]
+        self.by_kind = {kind: [w.around for w in at_work if kind in w.kinds] for kind in Kind}
 
 
 class _Running(threading.local):

@@ -22,9 +22,9 @@ _KEEPING |= {"iadd", "isub", "imul", "radd", "rsub", "rmul", "float", "to", "det
 _KEEPING |= {f"{kind}{axes}d" for kind in _SPATIAL for axes in (2, 3)} | {"pixel_shuffle"}
 # Their results have other strides than in plain PyTorch, but need not be channels-last.
 _PASSING = {"permute", "transpose", "getitem", "chunk", "split", "unsqueeze", "squeeze", "expand"}
-_PASSING |= {"mean", "sum", "amax", "var", "where", "zeros_like", "type_as", "expand_as"}
+_PASSING |= {"where", "zeros_like", "type_as", "expand_as"}
 # Their results are laid out as in plain PyTorch.
-_ENDING = {"linear", "layer_norm", "instance_norm", "new_empty", "new_zeros"}
+_ENDING = {"linear", "layer_norm", "instance_norm", "new_empty", "new_zeros", "mean", "sum", "amax"}
 # What these do depends on strides: a write to the result of `reshape` may or may not go through.
 _STRIDED = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _STRIDED |= {"as_strided", "is_contiguous", "data_ptr", "numpy", "untyped_storage"}
@@ -107,7 +107,8 @@ def _opaque_modules(profile: Profile) -> set[nn.Module]:
     called = {call.module for call in profile.trace.calls}
 
     def is_opaque(module: nn.Module, names: Collection[str]) -> bool:
-        return sets_attributes(module) or bool((names_in(module) & _STRIDED) - set(names))
+        unseen = (names_in(module) & _STRIDED) - {*names, *dict(module.named_children())}
+        return sets_attributes(module) or bool(unseen)
 
     def has_opaque_idler(module: nn.Module) -> bool:
         return any(is_opaque(idler, ()) for idler in _idlers(module, called))

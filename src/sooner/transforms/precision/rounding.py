@@ -94,7 +94,9 @@ def _fault(
         return None
     usual = _errors(plain, _outputs(tape, as_recorded, functools.partial(_rounded, weight)))
     for kind, error in errors.items():
-        limit = max(_ALWAYS_FINE[kind], min(_SENSITIVITY_MARGIN * usual[kind], _WORST_ERROR))
+        limit = max(_ALWAYS_FINE[kind], _SENSITIVITY_MARGIN * usual[kind])
+        if kind == "the outputs" and not any(step.is_random for step in tape.steps):
+            limit = min(limit, _WORST_ERROR)
         if not error <= limit:
             return f"its error in {kind} is {error:.1%}, over the {limit:.1%} allowed"
     return None
