@@ -3,7 +3,7 @@
 import atexit
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 
@@ -15,8 +15,9 @@ class Switch:
 
     def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
         self._context, self._lock = context, threading.RLock()
-        self._holders, self._entered = 0, ExitStack()
-        atexit.register(self._entered.close)  # later, what undoes it may be gone
+        self._holders = 0
+        self._entered: AbstractContextManager[Any] | None = None
+        atexit.register(self._leave)  # later, what undoes it may be gone
 
     @property
     def is_held(self) -> bool:
@@ -25,11 +26,17 @@ class Switch:
     def __enter__(self) -> None:
         with self._lock:
             if not self._holders:
-                self._entered.enter_context(self._context())
+                (context := self._context()).__enter__()
+                self._entered = context
             self._holders += 1
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._holders -= 1
             if not self._holders:
-                self._entered.close()
+                self._leave()
+
+    def _leave(self) -> None:
+        context, self._entered = self._entered, None
+        if context is not None:
+            context.__exit__(None, None, None)

@@ -63,6 +63,11 @@ def _fills_its_memory(tensor: Tensor) -> bool:
     return all(stride == wanted for (stride, _), wanted in zip(axes, expected, strict=False))
 
 
+def _strides_of(tensor: Tensor) -> list[int]:
+    """That of an axis with one element means nothing."""
+    return [stride * (n > 1) for stride, n in zip(tensor.stride(), tensor.shape, strict=True)]
+
+
 def _mend(optimizer: Optimizer, group: Group) -> bool:
     """Fused kernels walk raw memory: state with other strides than its parameter goes wrong.
 
@@ -75,13 +80,13 @@ def _mend(optimizer: Optimizer, group: Group) -> bool:
         step = state.get("step")
         if isinstance(step, Tensor) and step.device != parameter.device:
             state["step"] = step.to(parameter.device, torch.float32)
-        strides = parameter.stride()
-        if parameter.grad.stride() != strides:
+        strides = _strides_of(parameter)
+        if _strides_of(parameter.grad) != strides:
             parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
             has_copied = True
         for key, value in state.items():
             is_like_parameter = isinstance(value, Tensor) and value.shape == parameter.shape
-            if is_like_parameter and value.stride() != strides:
+            if is_like_parameter and _strides_of(value) != strides:
                 state[key] = torch.empty_like(parameter).copy_(value)
     if isinstance(optimizer, SGD) and group["momentum"]:
         _create_late_momentum(optimizer, group, trained)

@@ -33,7 +33,7 @@ class OutputGradients:
     def __init__(self) -> None:
         # For each gradient: the update, the backward pass, the place, and the rows' spacing.
         self._labels: list[tuple[int, int, int, int]] = []
-        self._numbers: list[Tensor] = []
+        self._numbers: list[Any] = []
         self._sent: tuple[list[tuple[int, int, int, int]], Tensor | None] = ([], None)
         self._update = self._count = 0
 
@@ -57,7 +57,9 @@ class OutputGradients:
             spacing = min(gradient.numel() // _MOST_ELEMENTS, len(rows) // _LEAST_ROWS) | 1
             gradient = rows[::spacing]
         self._labels.append((self._update, backward_number(), place, spacing))
-        self._numbers += [torch.linalg.vector_norm(gradient, 1), loss.detach()]
+        norm = torch.linalg.vector_norm(gradient, 1)
+        is_here = norm.is_cpu and loss.is_cpu
+        self._numbers += [norm.item(), loss.item()] if is_here else [norm, loss.detach()]
         self._count += 1
 
     def end_update(self) -> int:
@@ -68,9 +70,7 @@ class OutputGradients:
     def take(self) -> list[Sensitivity]:
         """Of all updates since the last call. It waits for the device."""
         labels, numbers, self._labels, self._numbers = self._labels, self._numbers, [], []
-        if numbers and not numbers[0].is_cpu:
-            return _by_update(labels, _stacked(numbers).tolist())
-        return _by_update(labels, [number.item() for number in numbers])
+        return _by_update(labels, _stacked(numbers).tolist() if _has_tensor(numbers) else numbers)
 
     def exchange(self) -> list[Sensitivity]:
         """Like `take`, but one call late, by when the device has long since sent the numbers."""
@@ -80,8 +80,13 @@ class OutputGradients:
         return [] if arrived is None else _by_update(labels, arrived.tolist())
 
 
-def _stacked(numbers: list[Tensor]) -> Tensor:
-    return torch.cat([number.reshape(1).to(numbers[0].device) for number in numbers])
+def _has_tensor(numbers: list[Any]) -> bool:
+    return Tensor in map(type, numbers)
+
+
+def _stacked(numbers: list[Any]) -> Tensor:
+    tensors = [torch.as_tensor(number).reshape(1) for number in numbers]
+    return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
 
 
 def _by_update(labels: list[tuple[int, int, int, int]], numbers: list[float]) -> list[Sensitivity]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ import torch
 from sooner._versions import cpu_matmul_is_default, cpu_name, onednn_matmuls
 from sooner.hardware.switches import Switch
 from sooner.hardware.timings import time_operators
-from sooner.profile.products import CONVOLUTION_NAMES
+from sooner.profile.products import CONVOLUTION_NAMES, Product
 from sooner.profile.profile import Profile
+from sooner.runtime.technique import AUTO
 from sooner.runtime.wrappers import Kind
 from sooner.transforms.base import Choice, Transform
 
@@ -40,28 +41,35 @@ class OneDnn(Transform):
             return self.off("you have set the precision of float32 products yourself")
         if reason := _inexactness():
             return self.off(reason)
+        matrices = {op: p for op, p in profile.products.items() if op.name not in CONVOLUTION_NAMES}
+        in_float32 = [p for op, p in matrices.items() if not profile.runs_in_16_bits(op)]
+        self._is_in_updates = self.use != AUTO or _pays(in_float32)
         if not self.must_pay:
             return Choice(True)
-        sizes = [
-            p.multiplications
-            for op, p in profile.products.items()
-            if op.name not in CONVOLUTION_NAMES
-        ]
-        if sum(sizes) <= _BREAK_EVEN * torch.get_num_threads() * len(sizes):
+        if not (self._is_in_updates or _pays(matrices.values())):
             return self.off("the model has no matrix products that are large enough")
+        where = "in training and evaluation" if self._is_in_updates else "in evaluation"
+        # There, torch's default library leaves AVX-512 unused.
         is_amd = any(word in cpu_name() for word in ("AMD", "EPYC", "Ryzen"))
         if is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512":
-            return Choice(True, "torch's default library does not use this processor's AVX-512")
+            return Choice(True, where)
         if (speed_up := _speed_up()) is None:
             return self.off("it is not known to pay here, and no timing can be kept")
         detail = f"a float32 product is {speed_up:.1f}× as fast with it"
         return (
-            Choice(True, detail) if speed_up > _LEAST_SPEED_UP else self.off(f"no gain: {detail}")
+            Choice(True, f"{where}; {detail}") if speed_up > _LEAST_SPEED_UP else self.off(f"no gain: {detail}")
         )
 
     def apply(self, choice: Choice) -> None:
-        self.hold_in_updates(SWITCH)
-        self.wrap_passes(_with_switch, (Kind.EVALUATION, Kind.WITHOUT_GRADIENTS))
+        self.wrap_passes(_with_switch, [Kind.EVALUATION])
+        if self._is_in_updates:
+            self.hold_in_updates(SWITCH)
+            self.wrap_passes(_with_switch, [Kind.WITHOUT_GRADIENTS])
+
+
+def _pays(products: Collection[Product]) -> bool:
+    cost = _BREAK_EVEN * torch.get_num_threads() * len(products)
+    return sum(product.multiplications for product in products) > cost
 
 
 def _with_switch(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -101,7 +101,7 @@ def _harmless_in_16_bits(profile: Profile, regions: Regions) -> set[Op]:
     exposed, harmless = profile.exposed, set[Op]()
     inside = {op for op in profile.trace.ops if regions.holds(op)}
     for op in reversed(profile.trace.ops):
-        readers = op.readers - SHAPE_READERS - ({"dtype"} if op in inside else set())
+        readers = op.readers - SHAPE_READERS
         keeps = any(sets_attributes(user.module) for user in op.users)
         if op.users and not (op in exposed or readers or keeps):
             passing = (user for user in op.users if user not in inside)
