@@ -1,4 +1,4 @@
-"""Compiling by block, and CUDA graphs on a stand-in that reuses its memory as they do."""
+"""Compiling by block, and the search for when that repays."""
 
 import copy
 
@@ -18,39 +18,29 @@ from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
 from sooner.profile.repeats import repeated_blocks
 from sooner.profile.sandbox import Inputs, trace_forward
-from sooner.transforms import cuda_graphs
 
 REAL_COMPILE = torch.compile
 
 
 class Compiler:
-    """Counts graphs and their forward calls. In the mode of CUDA graphs it keeps their outputs
-    in fixed memory, all of which a forward call spoils."""
+    """Counts graphs and their forward calls."""
 
     def __init__(self):
         self.graphs = self.calls = 0
-        self._real, self._memory = torch.compile, {}
+        self._real = torch.compile
 
-    def __call__(self, function, mode=None, options=None, **others):
+    def __call__(self, function, options=None, **others):
         backend = aot_autograd(
-            fw_compiler=lambda graph, _: self._wrap(graph, mode, is_forward=True),
-            bw_compiler=lambda graph, _: self._wrap(graph, mode, is_forward=False),
+            fw_compiler=self._counted, bw_compiler=lambda graph, _: make_boxed_func(graph)
         )
         return self._real(function, backend=backend, **others)
 
-    def _wrap(self, graph, mode, is_forward):
-        self.graphs += is_forward
+    def _counted(self, graph, _):
+        self.graphs += 1
 
         def run(*inputs):
-            self.calls += is_forward
-            outputs = list(graph(*inputs))
-            for fixed in self._memory.values() if mode and is_forward else ():
-                fixed.fill_(torch.nan)
-            for index, output in enumerate(outputs if mode else ()):
-                if torch.is_tensor(output) and output.is_floating_point():
-                    fixed = self._memory.setdefault((graph, index), output.detach().clone())
-                    outputs[index] = fixed.copy_(output.detach()).data
-            return outputs
+            self.calls += 1
+            return graph(*inputs)
 
         return make_boxed_func(run)
 
@@ -58,8 +48,6 @@ class Compiler:
 @pytest.fixture(autouse=True)
 def compiler(monkeypatch):
     monkeypatch.setattr(torch, "compile", compiler := Compiler())
-    monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
-    monkeypatch.setattr(cuda_graphs, "has_cuda_graph_trees", lambda device: False)
     return compiler
 
 
@@ -182,74 +170,6 @@ def test_a_pin_says_so_if_there_are_no_blocks():
     sooner.boost(model, sgd(model), config=pinned(compile="blocks"))
     with pytest.warns(SoonerWarning, match="repeats no block"):
         model(torch.randn(2, 16))
-
-
-def test_replays_spoil_neither_kept_outputs_nor_accumulated_gradients(compiler):
-    batches = torch.randn(6, 4, 3)
-
-    def loop(model, optimizer):
-        outputs = []
-        for index, x in enumerate(batches):
-            outputs.append(model(x))
-            outputs[-1].square().mean().backward()
-            if index % 3 == 2:
-                optimizer.step()
-                optimizer.zero_grad()
-        return outputs
-
-    same_as_plain(bn_mlp(), loop, m.CudaGraphs(True))
-    assert (compiler.graphs, compiler.calls) == (1, 6)
-
-
-@pytest.mark.parametrize("retained", [False, True])
-def test_no_replay_overwrites_what_a_backward_pass_still_needs(retained, compiler):
-    pairs = torch.randn(2, 2, 4, 16)
-
-    def loop(model, optimizer):
-        for first, second in pairs:
-            loss = model(first).square().mean()
-            if retained:
-                loss.backward(retain_graph=True)
-            (loss + model(second).mean()).backward()
-            optimizer.step()
-
-    same_as_plain(wide_mlp(), loop, m.CudaGraphs(True))
-    assert compiler.calls == 2
-
-
-def test_the_other_methods_fit_into_one_graph(compiler):
-    model = Hybrid()
-    choices = {"bfloat16": "regions", "channels_last": True, "cuda_graphs": "untimed"}
-    run = sooner.boost(model, optimizer := sgd(model), config=pinned(**choices))
-    steps_on(torch.randn(4, 2, 3, 8, 8))(model, optimizer)
-    assert set(run.applied) == set(choices)
-    assert compiler.calls == 3
-
-
-def test_no_graph_is_made_of_a_model_whose_hook_keeps_a_tensor(compiler):
-    model, kept = wide_mlp(), []
-    model[2].register_forward_hook(lambda module, args, output: kept.append(output))
-    run = sooner.boost(model, optimizer := sgd(model), "O0", methods=[m.CudaGraphs("untimed")])
-    steps_on(torch.randn(2, 2, 16))(model, optimizer)
-    assert "keeps a tensor" in run.report()
-    assert compiler.graphs == 0
-
-
-@pytest.mark.parametrize("change", ["shape", "hook"])
-def test_graphs_step_back_from_a_loop_that_changes(change):
-    batches = [torch.randn(4 + index * (change == "shape"), 16) for index in range(20)]
-
-    def loop(model, optimizer):
-        kept = steps_on(batches[:3])(model, optimizer)
-        if change == "hook":
-            model[2].register_forward_hook(lambda module, args, output: kept.append(output))
-        return kept + steps_on(batches[3:])(model, optimizer)
-
-    run = same_as_plain(wide_mlp(), loop, m.CudaGraphs("untimed"))
-    assert run.applied == []
-    assert ("chang" if change == "shape" else "hook") in run.as_dict()["methods"]["cuda_graphs"][
-        "detail"
-    ]
 
 
 def searching(monkeypatch, compiled=0.5, model=None, **arguments):

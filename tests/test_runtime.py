@@ -255,8 +255,9 @@ def test_wrong_objects_are_refused():
         sooner.boost(model, sgd(other))
     with pytest.raises(TypeError, match="Optimizer, got Sequential"):
         sooner.boost(optimizer, model)
+    (parallel := nn.DataParallel(model)).device_ids = [0, 1]
     with pytest.raises(ConfigError, match="DataParallel"):
-        sooner.boost(nn.DataParallel(model), optimizer)
+        sooner.boost(parallel, optimizer)
     run = sooner.boost(model, optimizer, "O0", config=accumulating(2))
     with pytest.raises(ConfigError, match="optimizer is already boosted"):
         sooner.boost(model.fc0, optimizer)

@@ -10,7 +10,7 @@ import simulated
 pytestmark = pytest.mark.skipif(bool(reason := simulated.why_unavailable()), reason=str(reason))
 
 _ON_ANY_DEVICE = ["tests/gpu/test_levels.py", "tests/gpu/test_platforms.py", "-k", "not scaler"]
-SUITES = {"cuda": ["tests/gpu"], "mps": _ON_ANY_DEVICE}
+SUITES = {"cuda": ["tests/gpu"], "mps": _ON_ANY_DEVICE, "xpu": _ON_ANY_DEVICE}
 
 
 @pytest.mark.parametrize("kind", SUITES)

@@ -174,13 +174,11 @@ def test_node_numbers():
     assert (seen, private.running_node_number()) == ([first], None)
 
 
-def test_has_cuda_graph_trees(monkeypatch):
-    from torch._inductor import cudagraph_trees
-
-    device = torch.device("cuda", 99)
-    assert not private.has_cuda_graph_trees(device)
-    monkeypatch.setattr(cudagraph_trees.get_container(99), "tree_manager", object())
-    assert private.has_cuda_graph_trees(device)
+def test_a_modules_own_tables_and_its_replica():
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    assert private.own_children(model) == {"0": model[0]}
+    assert private.own_buffers(model[0])["running_var"] is model[0].running_var
+    assert getattr(model, private.REPLICATE)()[0] is model[0]
 
 
 def test_mps_generator(monkeypatch):

@@ -28,6 +28,8 @@ from sooner._versions import (
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES_WITH_HOOKS = ("torch.nn.", "torch.ao.", "transformers.", "peft.")
+# The method by which `DataParallel` makes a shallow copy of each module for each device.
+REPLICATE = "_replicate_for_data_parallel"
 _BACKWARD_CALLS = {
     torch.autograd.backward.__code__: "tensors",
     torch.autograd.grad.__code__: "outputs",
@@ -333,12 +335,6 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def has_cuda_graph_trees(device: torch.device) -> bool:
-    """Whether code that was compiled with mode "reduce-overhead" has run on `device`."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    return trees is not None and trees.get_container(device.index).tree_manager is not None
-
-
 def in_autocast_block() -> bool:
     """True inside any `torch.autocast` block, also one with `enabled=False`."""
     torch.autocast_increment_nesting()
@@ -474,6 +470,14 @@ def convolve(layer: Any, input: torch.Tensor, weight: torch.Tensor) -> torch.Ten
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The live table, in which any tensor can stand in for a parameter."""
     return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 @contextmanager

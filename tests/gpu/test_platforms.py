@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_same, manual, pinned, sgd, weights_of
+from support import DEVICE, assert_same, manual, sgd, weights_of
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -65,7 +65,7 @@ def test_a_job_resumes_where_it_stopped(default_device, tmp_path):
         torch.manual_seed(seed)
         model = classifier()
         optimizer = torch.optim.Adam(model.parameters())
-        sooner.boost(model, optimizer, config=pinned(fused_optimizer="fused"))
+        sooner.boost(model, optimizer, config={"bfloat16": {"use": "untimed"}})
         order = torch.Generator(default_device).manual_seed(0)
         job = ft.Job(model, optimizer, DataLoader(data, 8, True, generator=order), dir=folder)
         for step in job.steps(8):
@@ -80,3 +80,32 @@ def test_a_job_resumes_where_it_stopped(default_device, tmp_path):
     with pytest.raises(SystemExit):
         train(tmp_path / "stopped", 0, stop_at=3)
     assert_same(train(tmp_path / "stopped", 1), train(tmp_path / "whole", 0))
+
+
+def test_16_bits_and_their_reviews(default_device, monkeypatch):
+    monkeypatch.setattr("sooner.autotune.tuner.REVIEW_ON_GPU", 5)
+    monkeypatch.setattr("sooner.transforms.precision.base._pays", lambda *_: True)
+    model = classifier()
+    run = sooner.boost(model, optimizer := torch.optim.AdamW(model.parameters()))
+    for _ in range(40):
+        x, y = torch.randn(8, 32, device=DEVICE), torch.randint(4, (8,), device=DEVICE)
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert ("bfloat16" in run.applied) == (DEVICE != "cuda" or torch.cuda.is_bf16_supported(False))
+    assert "fail" not in run.report()
+
+
+@pytest.mark.parametrize("level", ["safe", "fast"])
+def test_planning_uses_up_none_of_the_devices_random_numbers(level):
+    def draws_after_training(level):
+        torch.manual_seed(0)
+        model, x = classifier(), torch.ones(8, 32, device=DEVICE)
+        optimizer = sgd(model)
+        level and sooner.boost(model, optimizer, level, total_steps=9, skip=["initialisation"])
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+        return torch.rand(4, device=DEVICE)
+
+    assert_same(draws_after_training(level), draws_after_training(None))

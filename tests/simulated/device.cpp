@@ -67,6 +67,7 @@ struct DeviceAllocator : Allocator {
   DataPtr allocate(size_t bytes) override {
     return on_device(GetCPUAllocator()->allocate(bytes), bytes, {kind, current});
   }
+  bool is_simple_data_ptr(const DataPtr&) const override { return true; }  // for copy-on-write
   void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
 } allocator;
 
@@ -83,7 +84,7 @@ Tensor shaped_like(const Tensor& like, Storage storage, DispatchKey backend) {
 Tensor host_alias(const Tensor& tensor) {
   auto* owner = new Storage(tensor.storage());
   auto release = [](void* owner) { delete static_cast<Storage*>(owner); };
-  DataPtr memory(owner->mutable_data(), owner, release, kCPU);
+  DataPtr memory(const_cast<void*>(owner->data()), owner, release, kCPU);
   Storage storage(Storage::use_byte_size_t(), owner->nbytes(), std::move(memory),
                   GetCPUAllocator(), true);
   return shaped_like(tensor, std::move(storage), DispatchKey::CPU);
@@ -118,6 +119,9 @@ struct DeviceGenerator : GeneratorImpl {
   }
   intrusive_ptr<TensorImpl> get_state() const override {
     return inner.unsafeGetGeneratorImpl()->get_state();
+  }
+  void graphsafe_set_state(const intrusive_ptr<GeneratorImpl>& other) override {
+    set_state(*other->get_state());
   }
   GeneratorImpl* clone_impl() const override {
     auto* twin = new DeviceGenerator(device_.index());
@@ -235,6 +239,10 @@ void launch(const OperatorHandle& op, torch::jit::Stack* stack) {
   check_operands(op, name, arguments, tensors, device);
   note_launches(name, launches_of(name, arguments));
 
+  for (size_t i = 0; i < arguments.size(); i++)  // a write ends copy-on-write
+    if (auto* alias = op.schema().arguments()[i].alias_info(); alias && alias->isWrite())
+      for (auto& tensor : tensors_in(arguments[i])) tensor.storage().mutable_data();
+
   std::lock_guard lock(mutex);
   Call call{op};
   std::map<TensorImpl*, Tensor> hosts, originals;
@@ -277,7 +285,12 @@ void launch(const OperatorHandle& op, torch::jit::Stack* stack) {
   for (auto& result : call.results)
     stack->push_back(map_tensors(result, [&](const Tensor& host) {
       auto given = originals.find(host.unsafeGetTensorImpl());
-      return given == originals.end() ? device_tensor(host, device) : given->second;
+      if (given != originals.end()) return given->second;
+      auto made = device_tensor(host, device);
+      // It keeps its values, since the capture of a backward pass reads them.
+      if (auto& storage = made.storage(); capture)
+        capture->earlier_bytes[storage.unsafeGetStorageImpl()] = {storage, ""};
+      return made;
     }));
   if (capture && !name.starts_with("empty")) capture->calls.push_back(std::move(call));
 }
@@ -418,7 +431,7 @@ Graph* begin_capture() {
 
 void end_capture() {
   for (auto& [_, earlier] : capture->earlier_bytes)
-    memcpy(earlier.first.mutable_data(), earlier.second.data(), earlier.second.size());
+    memcpy(const_cast<void*>(earlier.first.data()), earlier.second.data(), earlier.second.size());
   for (int i = 0; i < kDevices; i++) default_generators[i].set_state(capture->earlier_states[i]);
   capture->earlier_bytes.clear();
   capture = nullptr, shared.is_capturing = 0;

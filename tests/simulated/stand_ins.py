@@ -42,7 +42,8 @@ def _memory_stats(*_, **__):
 
 def _properties(*_):
     major, minor = runtime.settings.capability
-    return SimpleNamespace(name="simulated", major=major, minor=minor, total_memory=shared.capacity)
+    sizes = {"total_memory": shared.capacity, "multi_processor_count": 1}
+    return SimpleNamespace(name="simulated", major=major, minor=minor, **sizes)
 
 
 class _Stream(torch.Stream):
@@ -77,6 +78,15 @@ def _attention(query, key, value, mask=None, *args, **kwargs):
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -torch.inf).to(query.dtype)
     return torch._scaled_dot_product_attention_math(query, key, value, mask, *args, **kwargs)[0]
+
+
+def _broadcast(tensors, devices, _):
+    return [[tensor.to(f"cuda:{index}") for tensor in tensors] for index in devices]
+
+
+def _scatter(tensor, devices, _, axis, __):
+    parts = tensor.chunk(len(devices), axis)
+    return [part.to(f"cuda:{index}") for part, index in zip(parts, devices, strict=False)]
 
 
 def _functions(kind):
@@ -119,6 +129,7 @@ def install(kind):
     # oneDNN has faults of its own, which no GPU has.
     torch.backends.mkldnn.enabled = False
     torch.Tensor.record_stream = torch._C._host_emptyCache = _nothing
+    torch._C._broadcast_coalesced, torch._C._scatter = _broadcast, _scatter
     torch.UntypedStorage.__new__ = _new_storage
     for key in (kind.upper(), f"Autograd{kind.upper()}") if kind != "cuda" else ():
         _kernels.impl("scaled_dot_product_attention", _attention, key)

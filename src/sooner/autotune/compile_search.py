@@ -18,6 +18,8 @@ from sooner.transforms.compilation import Compile
 _DECIDING_UPDATE, _WARM_UPDATES = 12, 2
 # A trial may cost this share of the time that remains, and compiled code must save so much.
 _SHARE_FOR_A_TRIAL, _LEAST_GAIN = 0.1, 0.03
+# On CUDA, compiled code usually saves about this share, so a trial may cost as much.
+_SHARE_ON_CUDA = 0.25
 _RESULT = ("eager", "compiled", "compiling")
 _TRIED = "this first run tried it, so later runs will differ from it by rounding"
 
@@ -113,7 +115,8 @@ class CompileSearch:
         starts, reason = [], ""
         for way, cost in self._transform.ways.items():
             if (result := self._timing(way).load()) is None:
-                needed = cost / _SHARE_FOR_A_TRIAL / eager
+                is_cuda = self._profile is not None and self._profile.device.type == "cuda"
+                needed = cost / (_SHARE_ON_CUDA if is_cuda else _SHARE_FOR_A_TRIAL) / eager
                 reason = f"about {cost:.0f} s of compiling would not repay in this run"
             elif result["compiled"] < (1 - _LEAST_GAIN) * result["eager"]:
                 needed = result["compiling"] / (result["eager"] - result["compiled"])

@@ -36,6 +36,7 @@ from sooner.transforms.compilation import Compile
 
 # After a plan: for so many updates any error may be a transform's, and so many are timed.
 _NEW_UPDATES, _TIMED_UPDATES = 2, 10
+_MOST_RETRIES = 3
 # A review costs about one update. The periods are prime, so that one seldom meets a checkpoint.
 REVIEW_ON_CPU, REVIEW_ON_GPU = 211, 601
 
@@ -76,7 +77,7 @@ class Tuner:
         self._stale_from, self.is_stale = len(self._transforms), False
         self._has_new_traces = False
         # Updates since the last plan, and updates that all ranks have begun since the last restart.
-        self._age = self._begun = 0
+        self._age = self._begun = self._retries = 0
         # What is saved outside the passes, and a plain pass's seconds for each unit of its size.
         self._plain: tuple[float, float | None] | None = None
         self._period = REVIEW_ON_CPU
@@ -171,6 +172,9 @@ class Tuner:
             given = dry_run.inputs.args, dry_run.inputs.kwargs
             self._inputs = Inputs(*map_tensors(_without_graph, given))
         self._sizes[dry_run.entry] = dry_run.batch.size
+        if trace is None and self._retries < _MOST_RETRIES and self._context.collectives is None:
+            self._retries += 1  # the batch may be at fault, as one that is too large is
+            del self._sizes[dry_run.entry]
         self._traces[dry_run.entry] = trace or Trace()
         self._failure = "" if trace is not None else dry_run.failure
         self._has_new_traces = True

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -100,6 +101,8 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         store.write_privately(arguments.json, settings.new_record().as_json())
     environment = settings.environment() | ({RETUNE: "1"} if arguments.retune else {})
     if sys.platform == "win32":  # which cannot replace a process
+        # The console sends Ctrl-C to the script too, which may need time to save.
+        signal.signal(signal.SIGINT, lambda *_: None)
         return subprocess.call(command, env=environment)
     # The script takes this process over, and with it the signals and the exit status.
     os.execve(command[0], command, environment)

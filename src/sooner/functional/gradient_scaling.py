@@ -1,6 +1,6 @@
 """Scales the gradient inside one region of a model, so that it stays in float16's range.
 
-The scale is a power of two that is computed on the device. It is taken off again wherever a
+The scale is computed on the device. It is taken off again wherever a
 gradient leaves the region, so no other code sees it.
 """
 
@@ -28,7 +28,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: Tensor, *gradients: Tensor | None) -> tuple[Any, ...]:
-        return _times(gradients, factor)
+        return _each(torch._foreach_mul, gradients, factor)
 
 
 class _Leave(torch.autograd.Function):
@@ -40,14 +40,16 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-        norm = torch.nn.utils.get_total_norm([g for g in gradients if g is not None]).float()
-        factor = (norm.nan_to_num(_NORM, _NORM).clamp(min=_LEAST_NORM) / _NORM).log2().ceil().exp2()
-        return factor, *_times(gradients, factor.reciprocal())
+        present = [gradient for gradient in gradients if gradient is not None]
+        norm_of: Any = torch.nn.utils.get_total_norm
+        norm = norm_of(present) if len(present) > 1 else torch.linalg.vector_norm(present[0])
+        factor = torch.rsub(norm.float(), _LEAST_NORM / _NORM, alpha=-1 / _NORM)
+        return factor, *_each(torch._foreach_div, gradients, factor)
 
 
-def _times(gradients: Sequence[Tensor | None], factor: Tensor) -> tuple[Tensor | None, ...]:
+def _each(operator: Any, gradients: Sequence[Tensor | None], factor: Tensor) -> tuple[Any, ...]:
     present = [gradient for gradient in gradients if gradient is not None]
-    scaled = iter(torch._foreach_mul(present, factor) if present else ())
+    scaled = iter(operator(present, factor) if present else ())
     return tuple(None if gradient is None else next(scaled) for gradient in gradients)
 
 
@@ -62,3 +64,11 @@ def leave_region(token: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Takes all the float32 results of the region that need a gradient."""
     apply: Any = _Leave.apply
     return list(apply(token, *tensors))
+
+
+def zero_unless_finite(gradients: Sequence[Tensor]) -> Tensor:
+    """For dense float32 gradients on one device. Returns whether they were finite, and no wait."""
+    is_finite = torch.stack(torch._foreach_norm(list(gradients))).sum() < torch.inf
+    # Zero times NaN is NaN, so their bits are multiplied.
+    torch._foreach_mul_([g.view(torch.int32) for g in gradients], is_finite.int())
+    return is_finite

@@ -25,9 +25,33 @@ def device_name(device: torch.device) -> str:
 def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "xpu":
+        return bool(torch.xpu.is_bf16_supported(including_emulation=False))
+    if device.type == "mps":  # the M1 only emulates it
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0)) and "M1" not in cpu_name()
     if device.type != "cpu":
         return False
     return cpu_has_bfloat16() and onednn_runs_bfloat16()
+
+
+def is_capturing() -> bool:
+    """Whether this thread's CUDA kernels go into a graph. Any wait would then be an error."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class Reading:
+    """Numbers on their way to the host. Taking them waits only if they have not arrived yet."""
+
+    def __init__(self, numbers: torch.Tensor) -> None:
+        self._numbers, self._arrival = numbers.to("cpu", non_blocking=True), None
+        if not numbers.is_cpu:
+            self._arrival = torch.Event(numbers.device)
+            self._arrival.record(torch.accelerator.current_stream(numbers.device))
+
+    def take(self) -> Any:
+        if self._arrival is not None and not self._arrival.query():
+            self._arrival.synchronize()
+        return self._numbers.tolist()
 
 
 def clock(device: torch.device) -> float:
@@ -65,12 +89,13 @@ class Timer:
 
 def free_memory(device: torch.device) -> int:
     """In bytes. What torch's own cache holds counts as free."""
-    if device.type != "cuda":
+    if device.type not in ("cuda", "xpu"):  # Apple's GPUs share the host's
         import psutil  # here, since every script pays for what the core imports
 
         return min([int(psutil.virtual_memory().available), *_room_in_container()])
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    gpus = torch.get_device_module(device)
+    cached = gpus.memory_reserved(device) - gpus.memory_allocated(device)
+    return int(gpus.mem_get_info(device)[0] + cached)
 
 
 def _room_in_container() -> Iterator[int]:

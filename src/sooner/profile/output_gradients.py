@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sooner._torch_private import backward_number, is_being_transformed, running_loss
+from sooner.hardware.devices import Reading
 from sooner.profile.pytree import tensors_in
 
 # Of a larger gradient, evenly spaced rows are read.
@@ -34,7 +35,7 @@ class OutputGradients:
         # For each gradient: the update, the backward pass, the place, and the rows' spacing.
         self._labels: list[tuple[int, int, int, int]] = []
         self._numbers: list[Any] = []
-        self._sent: tuple[list[tuple[int, int, int, int]], Tensor | None] = ([], None)
+        self._sent: tuple[list[tuple[int, int, int, int]], Reading | None] = ([], None)
         self._update = self._count = 0
 
     def watch(self, output: Any) -> None:
@@ -75,9 +76,9 @@ class OutputGradients:
     def exchange(self) -> list[Sensitivity]:
         """Like `take`, but one call late, by when the device has long since sent the numbers."""
         (labels, arrived), numbers = self._sent, self._numbers
-        sending = _stacked(numbers).to("cpu", non_blocking=True) if numbers else None
+        sending = Reading(_stacked(numbers)) if numbers else None
         self._sent, self._labels, self._numbers = (self._labels, sending), [], []
-        return [] if arrived is None else _by_update(labels, arrived.tolist())
+        return [] if arrived is None else _by_update(labels, arrived.take())
 
 
 def _has_tensor(numbers: list[Any]) -> bool:

@@ -33,10 +33,13 @@ def _plain(state: Any) -> Any:
 
 def default_generators(tensors: Iterable[torch.Tensor]) -> list[torch.Generator]:
     """The CPU's, and those of the tensors' devices."""
-    devices = {tensor.device for tensor in tensors}
-    gpus = sorted(device.index for device in devices if device.type == "cuda")
-    found = [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]
-    return found + [mps_generator() for device in devices if device.type == "mps"]
+    found = [torch.default_generator]
+    for device in sorted({t.device for t in tensors}, key=lambda d: (d.type, d.index or 0)):
+        if device.type == "mps":
+            found.append(mps_generator())
+        elif own := getattr(getattr(torch, device.type, None), "default_generators", ()):
+            found.append(own[device.index or 0])
+    return found
 
 
 class Generators:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sooner._torch_private import attributes_without_hooks, local_batch_norm
+from sooner._torch_private import REPLICATE, attributes_without_hooks, local_batch_norm
 from sooner.profile.operators import memory_of, name_of, written_by
 from sooner.profile.pytree import leaves, map_tensors, tensors_in
 from sooner.profile.randomness import PrivateRandomness, is_generator, sparing_python_generators
@@ -93,7 +93,8 @@ class PrivateCopy:
 
     def _fill(self, module: nn.Module) -> None:
         twin, attributes = self.of(module), attributes_without_hooks(module)
-        attributes.pop("__getstate__", None)
+        for copier in ("__getstate__", REPLICATE):
+            attributes.pop(copier, None)
         vars(twin).update({name: self.of(value) for name, value in attributes.items()})
         if isinstance(module, nn.SyncBatchNorm):  # a rank must be able to run the model alone
             vars(twin)["forward"] = functools.partial(local_batch_norm, twin)

@@ -58,6 +58,7 @@ def _run(
             else:
                 return eagerly(running.finish)
     finally:
+        del error  # it leads to this frame, and would keep the failed pass's memory
         eagerly(running.call.scope.close)
 
 
@@ -65,7 +66,10 @@ def run_again(
     begin: Begin, forward: Callable[..., Any], args: Any, kwargs: Any, error: Exception
 ) -> Any:
     """For a pass that has failed on the direct path."""
-    return _run(_call, begin, forward, args, kwargs, False, error)
+    try:
+        return _run(_call, begin, forward, args, kwargs, False, error)
+    finally:
+        del error
 
 
 @functools.cache

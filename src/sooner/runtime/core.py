@@ -223,7 +223,12 @@ class Runtime:
         """Plan anew at the next pass, as a rank does that has just loaded a state."""
         skipped, self.run_state.overflows = self.run_state.overflows.count, Overflows()
         self.run_state.keeper.restart(self.budget.updates - skipped, self.budget.seconds)
+        # The transforms keep their choices, or the next update would round differently.
+        transforms = [t for t in self.pipeline.techniques if t not in self.pipeline.methods]
+        states = [transform.state_dict() for transform in transforms]
         self.passes.restart()
+        for transform, state in zip(transforms, states, strict=True):
+            transform.load_state_dict(state)
 
     def meet_at_set_up(self) -> None:
         """For a model that came wrapped or sharded. On an error, the run is taken down."""

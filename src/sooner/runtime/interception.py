@@ -12,12 +12,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from sooner._torch_private import REPLICATE
 from sooner._versions import alike_for_dynamo
 from sooner.optim.aliases import reference_to_original
 
 # Receives the wrapped callable, the positional and the keyword arguments.
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_ADDED = ("__getstate__", "__prepare_scriptable__")
+_COPIERS = ("__getstate__", REPLICATE)
+_ADDED = (*_COPIERS, "__prepare_scriptable__")
 _COPIED = (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__globals__", "__closure__")
 
 
@@ -45,7 +47,7 @@ class _Wrapper:
         return self.around(self.call, args, kwargs)
 
     def __reduce__(self) -> Any:
-        """For one that lies beneath a stranger's wrapper, out of `_PlainState`'s reach."""
+        """For one that lies beneath a stranger's wrapper, out of `_PlainCopies`'s reach."""
         if isinstance(self.inner, _Wrapper | types.MethodType):
             return self.inner.__reduce__()
         return functools.partial, (self.inner,)
@@ -80,30 +82,35 @@ def _unlink(attributes: dict[str, Any], name: str, *, all_ours: bool) -> None:
             del attributes[name]
 
 
-class _PlainState:
-    """A module's `__getstate__`, so that its pickles and copies hold no wrapper."""
+def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
+    plain = {name: value for name, value in attributes.items() if name not in _ADDED}
+    for name in list(plain):
+        _unlink(plain, name, all_ours=True)
+    return plain
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+
+class _PlainCopies:
+    """Stands in for a method that copies a module, so that no copy holds a wrapper."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
 
     def __call__(self) -> Any:
-        state = type(self.module).__getstate__(self.module)
-        if isinstance(state, dict):
-            state = {name: value for name, value in state.items() if name not in _ADDED}
-            for name in list(state):
-                _unlink(state, name, all_ours=True)
-        return state
+        copy = getattr(type(self.module), self.name)(self.module)
+        if isinstance(copy, nn.Module):
+            copy.__dict__ = _without_ours(vars(copy))
+        return _without_ours(copy) if isinstance(copy, dict) else copy
 
     def __reduce__(self) -> Any:
         """For a class that copies its `__dict__` itself, as parametrized modules do."""
-        return getattr, (self.module, "__getstate__")
+        return getattr, (self.module, self.name)
 
 
 def intercept_method(module: nn.Module, name: str, around: Around) -> Callable[[], None]:
     """Route the module's method through `around`. Returns the function that undoes it."""
     attributes = vars(module)
     wrapper = attributes[name] = _Wrapper(module, name, around)
-    attributes["__getstate__"] = _PlainState(module)
+    attributes.update({copier: _PlainCopies(module, copier) for copier in _COPIERS})
     attributes["__prepare_scriptable__"] = functools.partial(_prepare_scriptable, module)
 
     def undo() -> None:
@@ -114,6 +121,11 @@ def intercept_method(module: nn.Module, name: str, around: Around) -> Callable[[
                 attributes.pop(added, None)
 
     return undo
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether no one but sooner has put another `forward` on this object."""
+    return "forward" not in _without_ours(vars(module))
 
 
 def intercept_step(optimizer: Optimizer, around: Around) -> Callable[[], None]:

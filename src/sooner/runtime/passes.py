@@ -11,6 +11,7 @@ from sooner._torch_private import active_ddp, in_backward, is_being_transformed
 from sooner._versions import is_exporting
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import warn
+from sooner.hardware.devices import is_capturing
 from sooner.profile.sandbox import Inputs
 from sooner.runtime.backward import BackwardPasses
 from sooner.runtime.boundary import Begin, eager_events, run_again
@@ -207,7 +208,8 @@ class ForwardPasses:
         if not self.idle_updates or entry not in self._watched_entries:
             return False
         has_new_hooks = self._tuner is not None and any(self._tuner.hook_tables)
-        return not (has_new_hooks or active_ddp() or in_backward() or is_being_transformed())
+        is_unusual = active_ddp() or in_backward() or is_being_transformed() or is_capturing()
+        return not (has_new_hooks or is_unusual)
 
     def _direct(
         self, entry: EntryPoint, begin: Begin, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -258,6 +260,10 @@ class ForwardPasses:
         inputs = Inputs(args, kwargs)
         if self._search is not None:
             self._search.note_pass()
+        if is_capturing():
+            wrappers.recomputes_training = False
+            warn("the loop captures a CUDA graph of its own, whose replays run as plain PyTorch.")
+            return OnePass(wrappers, entry, inputs, Kind.PLAIN)
         if in_backward() and wrappers.recomputes_training:
             methods = pipeline.watchers
             return OnePass(wrappers, entry, inputs, Kind.TRAINING, (), methods, recomputing=True)

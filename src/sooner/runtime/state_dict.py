@@ -14,6 +14,7 @@ Distributed Checkpoint drops extra top-level keys but keeps those of a group. It
 whatever a fresh run lacks, such as a half-filled window, were the tuple not opaque to it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,12 +53,26 @@ class StateCarrier:
         cleanup.enter_context(optimizer.register_state_dict_post_hook(self._add))
         cleanup.enter_context(optimizer.register_load_state_dict_pre_hook(self._take_out))
         cleanup.enter_context(optimizer.register_load_state_dict_post_hook(self._load))
+        if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+            load = functools.partial(self._load_without_hooks, optimizer, optimizer.load_state_dict)
+            vars(optimizer)["load_state_dict"] = load
+            cleanup.callback(vars(optimizer).pop, "load_state_dict", None)
         # A checkpoint that was loaded before `boost` left its entry in the live group.
         group = optimizer.param_groups[0]
         if KEY in group:
             self._incoming = self._checked(group[KEY])
             run_state.rollback.callback(group.__setitem__, KEY, group.pop(KEY))
             self._load(optimizer)
+
+    def _load_without_hooks(
+        self, optimizer: Optimizer, load: Callable[..., Any], state_dict: Any, *args: Any, **kw: Any
+    ) -> Any:
+        """An optimizer's own way to load may run none, as that of bitsandbytes does."""
+        result = load(state_dict, *args, **kw)
+        if (entry := optimizer.param_groups[0].pop(KEY, None)) is not None:
+            self._incoming = self._checked(entry)
+            self._load(optimizer)
+        return result
 
     def _add(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         run_state, budget = self._run_state, self._run_state.keeper.budget

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from sooner.distributed.reducer import GradientReducer
 from sooner.errors import ConfigError
+from sooner.hardware.devices import is_capturing
 from sooner.optim.fused import Fusion
 from sooner.optim.optimizers import innermost, parameters_of, scale_gradients
 from sooner.runtime.events import Update
@@ -71,7 +72,7 @@ class Steps:
     ) -> Any:
         closure = args[0] if args else kwargs.get("closure")
         is_bare = closure is None and not self._flushing
-        if is_bare and not self._optimizer.state and self._only_creates_state():
+        if is_capturing() or (is_bare and not self._optimizer.state and self._only_creates_state()):
             return step(*args, **kwargs)
         self._run_state.updated, self._run_state.overflows.last = False, None
         self._reducer.note_step()

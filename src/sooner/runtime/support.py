@@ -24,6 +24,8 @@ def unwrapped(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | No
         return bare, model, is_compiled
     if (inner := compiled_module(model)) is not None:
         return *unwrapped(inner)[:2], True
+    if isinstance(model, nn.DataParallel) and len(model.device_ids) <= 1:
+        return unwrapped(model.module)  # it only passes calls on
     _refuse_unsupported(model)
     return model, None, False
 

@@ -45,6 +45,13 @@ def _through(around: Around, forward: Callable[..., Any], /, *args: Any, **kwarg
     return around(forward, args, kwargs)
 
 
+def without_wrappers(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For the `forward` that a wrapper of passes gets: the method that the loop has called."""
+    while isinstance(forward, functools.partial) and forward.func is _through:
+        forward = forward.args[1]
+    return forward
+
+
 class _Chain:
     """The wrappers of one place, sorted ahead of time by the kinds of pass that they act in."""
 

@@ -21,6 +21,13 @@ _CUDA_BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
+# The model's own `sdpa_kernel` block may have ruled some out.
+_ENABLED: dict[SDPBackend, Callable[[], bool]] = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 
 def _attend(
@@ -34,8 +41,9 @@ def _attend(
 ) -> Tensor:
     if kernel in _CUDA_BACKENDS or query.is_nested:
         # The others remain as a fallback, for shapes and masks that the first one rejects.
-        order = [_CUDA_BACKENDS.get(kernel, SDPBackend.FLASH_ATTENTION), *_CUDA_BACKENDS.values()]
-        with sdpa_kernel([*dict.fromkeys(order), SDPBackend.MATH], set_priority=True):
+        first = _CUDA_BACKENDS.get(kernel, SDPBackend.FLASH_ATTENTION)
+        allowed = [backend for backend, is_enabled in _ENABLED.items() if is_enabled()]
+        with sdpa_kernel(sorted(allowed, key=lambda other: other != first), set_priority=True):
             return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
     device_type = query.device.type
     casting = torch.is_autocast_enabled(device_type) and query.dtype != torch.float64

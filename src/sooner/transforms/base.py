@@ -219,3 +219,6 @@ class Transform(Technique):
             self.resumed, self.basis = Choice(state["choice"], detail, *where), state.get("basis")
             self.failure = detail if state.get("is_final") else None
             self.reopen()
+        elif self.resumed is not None:
+            self.resumed = None
+            self.reopen()

@@ -1,13 +1,16 @@
 """Channels-last activations for convolutions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from sooner._torch_private import convolve
 from sooner.profile.profile import Profile
 from sooner.profile.pytree import map_tensors
+from sooner.runtime.interception import has_own_forward
 from sooner.runtime.wrappers import ANY_MODE, TRAINING_MODE
 from sooner.transforms.base import Choice, Transform
 from sooner.transforms.kernel_faults import unsafe_in_channels_last
@@ -44,12 +47,15 @@ class ChannelsLast(Transform):
             return self.off(
                 "the model's own code or a hook could tell from each convolution's result"
             )
+        self._cast_layers = [] if self._is_on_cpu else _lowered_layers(profile)
         edges = dict.fromkeys(profile.names_of(exits), _RESULT)
         edges |= dict.fromkeys(profile.names_of(unsafe.intersection(layers)), _INPUT)
         return Choice(True, f"{share:.0%} of the convolutions", profile.names_of(entries), edges)
 
     def apply(self, choice: Choice) -> None:
         kinds = ANY_MODE if self._is_on_cpu else TRAINING_MODE  # evaluation runs in float32
+        for layer in self._cast_layers:
+            self.intercept(layer, functools.partial(_convolve_with_cast, layer))
         for name in choice.places:
             self.intercept(name, _convert_input, kinds)
         for name, edge in choice.edges.items():
@@ -61,6 +67,40 @@ class ChannelsLast(Transform):
     def may_have_caused(self, error: Exception) -> bool:
         is_about_layout = any(word in str(error) for word in ("stride", "contiguous"))
         return super().may_have_caused(error) or is_about_layout
+
+
+def _lowered_layers(profile: Profile) -> list[nn.Module]:
+    """The plain ones that train under autocast, and whose kernels have a layout to change."""
+    layers = dict.fromkeys(op.module for op in profile.products if profile.runs_in_16_bits(op))
+    return [
+        layer
+        for layer in layers
+        if type(layer) in (nn.Conv2d, nn.Conv3d) and has_own_forward(layer)
+        if isinstance(layer.weight, Tensor) and layer.weight.requires_grad
+        if layer.weight.shape[1] > 1 and layer.weight.shape[2:].numel() > 1
+    ]
+
+
+class _CastKernel(torch.autograd.Function):
+    """Changes dtype and layout in one launch each way, where autocast and cuDNN take one each."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype, memory_format=_FORMATS[weight.dim()])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.to(torch.float32, memory_format=torch.contiguous_format), None
+
+
+def _convolve_with_cast(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    cast: Any = _CastKernel.apply
+    weight = layer.weight
+    kind = weight.device.type
+    is_cast = torch.is_autocast_enabled(kind) and weight.dtype == torch.float32
+    if torch.compiler.is_compiling() or not (is_cast and args and _is_channels_last(args[0])):
+        return forward(*args, **kwargs)
+    return convolve(layer, args[0], cast(weight, torch.get_autocast_dtype(kind)))
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

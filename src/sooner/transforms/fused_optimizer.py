@@ -100,9 +100,10 @@ class FusedOptimizer(Transform):
     def _move_steps(self, *, to_host: bool) -> None:
         for optimizer in self._own_optimizers():
             for group in filter(_is_open, optimizer.param_groups):
-                if held := [p for p in group["params"] if p in optimizer.state]:
-                    states = (optimizer.state[parameter] for parameter in held)
-                    move_steps(states, _CPU if to_host else held[0].device)
+                held = [p for p in group["params"] if p in optimizer.state]
+                for device in {parameter.device for parameter in held}:
+                    states = (optimizer.state[p] for p in held if p.device == device)
+                    move_steps(states, _CPU if to_host else device)
 
     def _before_step(self, update: Update, optimizer: Optimizer) -> None:
         name = self.choice.value

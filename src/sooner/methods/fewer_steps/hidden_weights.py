@@ -130,7 +130,7 @@ def members(stacked: Iterable[Tensor]) -> list[Tensor]:
 def _owners_of_rows(sizes: tuple[int, ...], device: torch.device) -> Tensor:
     """Tensors of these sizes, end to end, are cut into equal rows. Says whose each row is."""
     rows = torch.tensor(sizes, device="cpu") // math.gcd(*sizes)
-    return torch.repeat_interleave(rows).to(device)
+    return torch.repeat_interleave(rows).to(device, non_blocking=device.type == "cuda")
 
 
 def turning_steps(stacks: list[Stack], directions: list[Tensor], angle: float) -> list[Tensor]:

@@ -39,8 +39,6 @@ class Precision(Transform):
     choices: ClassVar[tuple[Any, ...]] = (False, REGIONS, PRODUCTS)
     minds_hooks = True
     dtype: ClassVar[torch.dtype]
-    # Whether each region must take and return float32.
-    is_sealed: ClassVar[bool] = False
 
     def slowness(self, device: torch.device) -> str | None:
         """Why this precision is not chosen for `device`."""
@@ -75,6 +73,8 @@ class Precision(Transform):
         dtypes = {p.dtype for p in profile.model.parameters() if p.is_floating_point()}
         if others := dtypes - {torch.float32}:
             return f"the model has {others.pop()} weights, so its precision is left to it"
+        if len({p.device.type for p in profile.model.parameters()}) > 1:
+            return "the model is on several kinds of device, and autocast knows one at a time"
         used = [op for op in profile.products if op.from_weights]
         if profile.trace.is_autocast or (used and all(op.in_autocast_block for op in used)):
             return "your own autocast block decides the precision"
@@ -92,7 +92,7 @@ class Precision(Transform):
     def _try(self, profile: Profile, value: str, sensitive: set[Op]) -> Choice:
         for _ in range(_MOST_FAILURES):
             smallest = value == PRODUCTS
-            regions = find_regions(profile, sensitive, smallest=smallest, sealed=self.is_sealed)
+            regions = find_regions(profile, sensitive, smallest=smallest)
             lowered = [op for op in profile.products if regions.holds(op)]
             if not lowered:
                 return self.off(_NO_PRODUCTS)
@@ -127,7 +127,8 @@ class Precision(Transform):
             if edge == DOWN:
                 self.intercept(name, self._cast_down, TRAINING_MODE)
         for name in choice.places:
-            self.intercept(name, self.region(name, choice.edges.get(name) == UP), TRAINING_MODE)
+            region = functools.partial(self._run_region, choice.edges.get(name) == UP)
+            self.intercept(name, region, TRAINING_MODE)
         if any(choice.edges.get(name) != UP for name in choice.places):
             self.wrap_passes(self._cast_outputs, TRAINING_MODE)  # for a branch that was not seen
         if self._guard is not None:
@@ -138,10 +139,6 @@ class Precision(Transform):
         super().tell(profile)
         names = [""] if self.choice.value is True else self.choice.places
         profile.regions.update(map(profile.model.get_submodule, names))
-
-    def region(self, name: str, casts_back: bool) -> Callable[..., Any]:
-        """What goes around the module of this name."""
-        return functools.partial(self._run_region, casts_back)
 
     def _run_region(
         self, casts_back: bool, forward: Callable[..., Any], args: Any, kwargs: Any

@@ -30,10 +30,8 @@ class Regions:
         return any(call.module in self.modules for call in op.call.stack)
 
 
-def find_regions(
-    profile: Profile, sensitive: Collection[Op], *, smallest: bool, sealed: bool
-) -> Regions:
-    """With `smallest`, each is one layer. With `sealed`, no 16-bit value leaves one."""
+def find_regions(profile: Profile, sensitive: Collection[Op], *, smallest: bool) -> Regions:
+    """With `smallest`, each is one layer."""
     calls: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
     for call in profile.trace.calls:
         calls[call.module].append(call)
@@ -46,7 +44,7 @@ def find_regions(
             around = [m for m in around if m is op.module and _is_layer(m)]
         chosen.update(around[-1:])
     regions = Regions(frozenset(chosen), dict.fromkeys(chosen, UP))
-    if smallest or sealed:
+    if smallest:
         return regions
     harmless = _harmless_in_16_bits(profile, regions)
     edges = {m: UP for m in chosen if not all(op in harmless for c in calls[m] for op in c.outputs)}
@@ -74,7 +72,8 @@ def _blocked(
         blocked.update(call.module for call in op.call.stack if op not in call.outputs)
     used = set(trace.parameters)
     for module, own in calls.items():
-        keeps = module in trace.holders or sets_attributes(module)
+        # DataParallel's threads would take any autocast for one in float16.
+        keeps = module in trace.holders or sets_attributes(module) or _has_threads(module)
         idle = (child for child in _idle_children(module, calls) if not is_torchs_own(child))
         is_unseen = any(p not in used for child in idle for p in child.parameters())
         for call in own:
@@ -85,6 +84,10 @@ def _blocked(
             if call.returns_object:
                 blocked.add(module)
     return blocked
+
+
+def _has_threads(module: nn.Module) -> bool:
+    return isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
 
 
 def _idle_children(module: nn.Module, called: Collection[nn.Module]) -> list[nn.Module]:
