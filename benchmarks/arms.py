@@ -45,6 +45,7 @@ class Trainer:
     ) -> None:
         workload = TRAINABLE[name]
         self.arm, self.device = arm, options.device
+        self._loss = getattr(workload, "loss", loss_of)
         torch.manual_seed(seed)
         self.model = workload.model().to(self.device)
         if "channels_last" in arm.mix:
@@ -77,7 +78,7 @@ class Trainer:
         self.update()
 
     def loss(self, logits: Any, y: Tensor) -> Tensor:
-        return loss_of(logits, y)
+        return self._loss(logits, y)
 
     def update(self) -> None:
         self.optimizer.step()
@@ -167,7 +168,8 @@ def expert_arms(name: str, tuned: Arm, options: Options) -> dict[str, Arm]:
         kernels += ["matmul", "float32"] if on_cpu else ["flash", "efficient", "cudnn"]
     # Page faults can hide what the layout gains, and a slow attention kernel what autocast does.
     doubtful = {"channels-last": "channels_last"} if TRAINABLE[name].takes_images else {}
-    if has_native_bfloat16(torch.device(options.device)):
+    needs_float32 = getattr(TRAINABLE[name], "needs_float32", False)
+    if has_native_bfloat16(torch.device(options.device)) and not needs_float32:
         doubtful["autocast"] = "autocast"
     arms = {"tuned": tuned}
     for kernel in kernels:

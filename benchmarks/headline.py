@@ -37,7 +37,7 @@ class _Row:
         self.name, self.results, self.options, self.task = name, results, options, TASKS[name]
         self.steps = 10 if options.quick else self.task.steps
         self.searches = not (options.quick or self.task.is_held_out)
-        native = results.setting["native_bfloat16"]
+        native = results.setting["native_bfloat16"] and not self.task.needs_float32
         mix = results.measure(f"mix/{name}", best_eager_mix, name, options, native)
         self.tuned = Arm(tuple(mix["best"]))
         if (

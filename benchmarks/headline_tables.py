@@ -19,6 +19,8 @@ TITLES = {
     "gpt-long": "The GPT, four times as long",
     "dense": "A multilayer perceptron",
     "fine-tune": "Fine-tuning ResNet-18",
+    "pinn": "A physics-informed network",
+    "field": "A neural field",
     "densenet": "A small DenseNet",
     "vit": "A ViT of four layers",
     "resnet50": "Fine-tuning `microsoft/resnet-50`",

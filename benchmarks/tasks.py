@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import models
+from benchmarks import fields, models
 from benchmarks.harness import Options
 from benchmarks.peers import import_peer
 from benchmarks.workloads import (
@@ -91,7 +91,7 @@ class Task:
     optimizer: Callable[[nn.Module, float, bool | None], torch.optim.Optimizer]
     # Where the search for a rate starts.
     rate: float
-    data: Images | Text
+    data: Images | Text | fields.Poisson | fields.Picture
     batch_size: int
     steps: int
     # Where the search for the length of "fast" starts, as a share of `steps`.
@@ -100,6 +100,9 @@ class Task:
     # Such a task had no part in choosing the defaults. Nothing is searched, and "fast" runs for
     # as long as its report advises.
     is_held_out: bool = False
+    loss: Callable[[Any, Tensor], Tensor] = models.loss_of
+    # Whether its loss is wrong in 16 bits, so that no expert would use autocast.
+    needs_float32: bool = False
 
     @property
     def takes_images(self) -> bool:
@@ -134,15 +137,23 @@ _resnet18 = partial(_from_timm, "resnet18.a1_in1k", pretrained=True)
 _small_vit = partial(
     _from_timm, "vit_tiny_patch16_224", img_size=32, patch_size=4, embed_dim=96, depth=4
 )
+_pinn = partial(fields.perceptron, 2, 128, 128, 128, 128, 1, activation=nn.Tanh)
+_field = partial(fields.perceptron, 128, 128, 128, 128, 3)
 _sgd, _FASHION = training.make_optimizer, Images(is_fashion=True)
 
 TASKS = {
     "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65, "Composer"),
     "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.9),
-    "gpt": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
-    "gpt-long": Task(models.GPT, adamw, 6e-3, Text(128, 1024), 32, 3200, 0.55),
+    "gpt": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
+    "gpt-long": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 3200, 0.55),
     "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
+    "pinn": Task(
+        *(_pinn, adamw, 4e-3, fields.Poisson(), 2048, 600, 0.5),
+        loss=fields.poisson_loss,
+        needs_float32=True,
+    ),
+    "field": Task(_field, adamw, 8e-3, fields.Picture(), 2048, 2000, 0.5, loss=fields.picture_loss),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
     "distilgpt2": _fine_tuning_on_text("distilbert/distilgpt2", 30),
