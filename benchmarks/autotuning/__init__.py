@@ -1,9 +1,9 @@
-"""What autotuning costs beside the same choices pinned by hand, and how surely it chooses."""
+"""What autotuning costs beside the same choices pinned by hand."""
 
 import statistics
 from typing import Any
 
-from benchmarks.autotuning import costs, steady, tenth
+from benchmarks.autotuning import costs, steady
 from benchmarks.harness import Options, Results, in_new_process, table
 
 
@@ -19,11 +19,11 @@ def run(results: Results, options: Options) -> str:
         return results.measure(f"autotuning/{key}", function, *args, options)
 
     rows = []
-    for name, steps, repeats, is_noisy in (("ResNet-20", 40, 5, True), ("MiniLM", 200, 1, False)):
+    for name, steps, repeats, is_noisy in (("ResNet-20", 40, 5, True), ("ResNet-20", 40, 5, False)):
         steps, repeats = (12, 1) if options.quick else (steps, repeats)
         pins = measure(f"{name}/choices", in_new_process, costs.settled_choices, name, steps)
         pairs = [
-            measure(f"{name}/{index}", costs.beside_pinned, name, steps, pins, is_noisy)
+            measure(f"{name}/{is_noisy}/{index}", costs.beside_pinned, name, steps, pins, is_noisy)
             for index in range(repeats)
         ]
         label = f"{steps} steps of {name}{', with a noisy neighbour' * is_noisy}"
@@ -38,12 +38,6 @@ def run(results: Results, options: Options) -> str:
             f"peak memory {safe['peak_mib'] / plain['peak_mib']:.2f}×"
         )
         rows.append([f"First step of {name}, {plain['parameters'] / 1e6:.0f}M weights", figures])
-    for label, saves in (("saves", True), ("wastes", False)):
-        found = measure(f"a tenth/{label}", in_new_process, tenth.trials, saves)
-        updates = statistics.median(run["updates"] for run in found)
-        right = f"right in {sum(run['is_right'] for run in found)} of {len(found)} runs"
-        question = f"A choice that {label} a tenth of a step, with a noisy neighbour"
-        rows.append([question, f"{right}, after {updates:.0f} updates"])
     for name in steady.NETWORKS:
         found = measure(f"own work/{name}", in_new_process, steady.own_work, name)
         added = f"{1e3 * found['added']:.2f} ms on a step of {1e3 * found['step']:.1f} ms"

@@ -55,7 +55,6 @@ def own_work(name: str, options: Options) -> dict[str, Any]:
     run = sooner.boost(model, optimizer, total_steps=1000)
     while not run._runtime.tuner.is_settled:
         step()
-    optimizer.state_dict()  # fixes the choices
     if "channels_last" in run.applied:
         x = x.contiguous(memory_format=torch.channels_last)
     pairs = []
@@ -95,8 +94,10 @@ def lowered_share(name: str, options: Options) -> float:
     workload = WORKLOADS[name]
     model, (x, y) = workload.model(), next(workload.source(options, 2, workload.extent))
     config = {"bfloat16": {"use": "untimed"}, "attention": {"use": "untimed"}}
-    sooner.boost(model, workload.optimizer(model, workload.rate, None), "O0", config=config)
+    optimizer = workload.optimizer(model, workload.rate, None)
+    sooner.boost(model, optimizer, "O0", config=config)
     loss_of(model(x), y).backward()
+    optimizer.step()
     with _Arithmetic() as counted:
         loss_of(model(x), y).backward()
     return counted.lowered / counted.total
