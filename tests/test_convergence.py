@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.convergence import KINDS, arms
 from benchmarks.convergence.__main__ import main
-from benchmarks.convergence.rounding import summed_in_float32
 
 
 def score(name, arm, steps=None, **options):
@@ -20,6 +19,8 @@ def test_fast_beats_plain_on_a_convolutional_network_and_a_transformer():
         sum(100 - arms.run("resnet", arm, seed, 60, bfloat16=False)["score"] for seed in range(3))
         for arm in ("plain", "fast")
     )
+    # The ratio is 0.64 on one processor, but from 0.49 to 0.84 for a single seed, and another
+    # processor's rounding acts as another seed does.
     assert fast < 0.85 * plain
     assert score("gpt", "fast", 60, bfloat16=False) < score("gpt", "plain", 60) - 0.1
 
@@ -56,17 +57,3 @@ def test_the_suite_fails_if_a_level_makes_a_loop_worse(harm, tmp_path, monkeypat
     assert ("| worse |" in capsys.readouterr().out) == bool(harm)
 
 
-@pytest.mark.parametrize(
-    ("product", "shapes"),
-    [
-        (torch.nn.functional.linear, [(9, 32), (16, 32)]),
-        (torch.conv2d, [(1, 16, 5, 5), (8, 16, 1, 1)]),
-    ],
-)
-def test_the_suites_products_round_as_torchs_bfloat16_kernels_do(product, shapes):
-    factors = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
-    theirs, ours = product(*factors), summed_in_float32(product)(*factors)
-    gradient = torch.randn_like(theirs)
-    torch.testing.assert_close(
-        *([y, *torch.autograd.grad(y, factors, gradient)] for y in (ours, theirs))
-    )

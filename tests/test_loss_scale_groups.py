@@ -131,6 +131,7 @@ def _overflow_on_one_rank(rank):
         optimizer.step()
         optimizer.zero_grad()
         updated.append(run.updated)
+    # The ranks' reports are compared, and the summary holds each one's own times.
     return parameters_in(model), updated, run.report().removeprefix(run.summary())
 
 

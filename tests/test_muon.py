@@ -245,7 +245,13 @@ def test_masked_weights_stay_as_the_users_optimizer_leaves_them(how, use):
     elif how == "gradient hook":
         weight.register_hook(lambda gradient: gradient * mask)
     else:
-        layer.register_forward_pre_hook(lambda *_: (weight.data.mul_(mask), None)[1])
+
+        class Masked(nn.Linear):
+            def forward(self, x):
+                self.weight.data *= mask
+                return super().forward(x)
+
+        layer.__class__ = Masked
     optimizer, before = torch.optim.Adam(model.parameters()), weight.clone()
     run = sooner.boost(model, optimizer, "O0", methods=[Muon(use=use)], pretrained=False)
     tokens = torch.randint(256, (8, 32))

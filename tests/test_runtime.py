@@ -134,7 +134,7 @@ class Record:
 class Structured(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.fc = nn.Conv2d(3, 4, 3), nn.Linear(4, 2)
+        self.conv, self.fc = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), nn.Linear(4, 2)
 
     def forward(self, inputs, *, scale=1.0):
         hidden = self.conv(inputs["images"][0]) * scale
@@ -153,7 +153,7 @@ def test_nested_inputs_and_outputs_keep_their_types(config):
     assert output["guess"][0].dtype == torch.int64
     assert hidden.is_contiguous()
     logits.sum().backward()
-    assert model.conv.weight.grad.abs().sum() > 0
+    assert model.conv[0].weight.grad.abs().sum() > 0
 
 
 @pytest.mark.parametrize("form", ["tensor", "tuple", "dict"])

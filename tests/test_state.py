@@ -8,6 +8,7 @@ import pytest
 import torch
 from networks import mlp6
 from support import accumulating, assert_same, manual, pinned, sgd, weights_of
+from torch import nn
 
 import sooner
 from sooner.errors import SoonerWarning
@@ -66,6 +67,24 @@ def test_the_stored_sample_of_format_1_resumes():
     torch.testing.assert_close(weights_of(model), sample["final"])
 
 
+def test_the_choices_that_format_1_has_stored_still_hold():
+    """Level "safe" of release 8560e97 saved it after one update, with its weights after six."""
+    sample = torch.load(SAMPLE.with_name("state-v1-safe.pt"), weights_only=True)
+    convolutions = nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 1)
+    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(64, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    run = sooner.boost(model, optimizer)
+    model.load_state_dict(sample["model"])
+    optimizer.load_state_dict(sample["optimizer"])
+    for _ in range(5):
+        model(torch.arange(96.0).view(8, 3, 2, 2).sin()).sub(1).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert {"bfloat16", "channels_last", "fused_optimizer"} <= set(run.applied)
+    assert '"bfloat16": {"use": "products"}' in run.report()
+    torch.testing.assert_close(weights_of(model), sample["final"], atol=2e-3, rtol=0)
+
+
 def test_the_stored_sample_of_a_config_loads():
     _, _, run = boosted(SAMPLE.with_name("config-v1.yaml"), "safe")
     assert run.applied == ["grad_freeze", "grad_accumulation", "centralization", "bfloat16"]
@@ -74,7 +93,7 @@ def test_the_stored_sample_of_a_config_loads():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda entry: entry.update(version=2), "version 2.*Upgrade sooner"),
+        (lambda entry: entry.update(version=3), "version 3.*Upgrade sooner"),
         (lambda entry: entry.pop("state"), "damaged"),
         (lambda entry: entry["state"][0]["methods"]["grad_accumulation"].clear(), "damaged"),
         (

@@ -34,11 +34,11 @@ def test_a_tenth_is_found_on_a_machine_that_is_busy_half_of_the_time():
             trial.add(slowdown * (0.9 if trial.is_challengers_turn else 1), 1)
         return trial.estimate().log_ratio < 0
 
-    assert sum(map(is_found, range(100))) >= 92  # the pairs alone find it in 86
+    assert sum(map(is_found, range(100))) >= 95
 
 
 def test_trials_end_sooner_when_the_winner_is_clear_or_the_run_is_short():
     def pairs(ratio, remaining):
         return sum(_verdict(seed, ratio, 0.1, remaining)[1] for seed in range(30)) / 30
 
-    assert pairs(2.0, 2000) < 4 < pairs(1.1, 30) < 0.8 * pairs(1.1, 20_000) < 48
+    assert pairs(2.0, 2000) < 5 < pairs(1.1, 30) < 0.8 * pairs(1.1, 20_000) < 48

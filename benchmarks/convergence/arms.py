@@ -10,7 +10,6 @@ from torch import nn
 
 import sooner
 from benchmarks.convergence import KINDS
-from benchmarks.convergence.rounding import quick_bfloat16
 from sooner.methods.fewer_steps.advice import muon_interval_of
 from sooner.run import runtime_behind
 
@@ -30,7 +29,7 @@ def run(
     def boost(model: nn.Module, optimizer: torch.optim.Optimizer, total_steps: int | None) -> None:
         if arm == "plain":
             return
-        # "untimed" takes bfloat16 wherever it passes its checks, also where it is slower.
+        # "untimed" takes bfloat16 wherever it is safe, also where it is slower.
         config = {"bfloat16": {"use": "untimed" if bfloat16 else False}}
         boosted = sooner.boost(
             model, optimizer, arm, total_steps=total_steps, config=config, skip=["compile"]
@@ -42,8 +41,7 @@ def run(
 
     torch.manual_seed(seed)
     try:
-        with quick_bfloat16():
-            score = KINDS[name].train(boost, *[steps] if steps else [])
+        score = KINDS[name].train(boost, *[steps] if steps else [])
         interval = muon_interval_of([m for run in runs for m in runtime_behind(run).methods])
         return {"score": score, "applied": sorted(applied), "muon_interval": interval}
     finally:

@@ -10,12 +10,8 @@ _NORMAL = statistics.NormalDist()
 _USUAL_NOISE, _NOISE_WEIGHT = 0.05, 1
 # How firmly time is taken to be proportional to a batch's size until the pairs show otherwise.
 _SLOPE_WEIGHT = 0.05
-_MOST_PAIRS = 48
+_LEAST_PAIRS, _MOST_PAIRS = 4, 48
 _NEGLIGIBLE_ERROR = 0.005
-# A log ratio so large that two pairs are enough.
-_GLARING = 0.4
-# In a run of more updates than this, one more pair costs next to nothing.
-_SHORT_RUN = 100
 _OUTLIER_DEVIATIONS = 3.5
 # More noise than this in a pair comes from other processes, which only ever slow an update down.
 # Then this share of each side's updates, the quickest, is compared as well.
@@ -96,13 +92,10 @@ class Trial:
 
         The challenger wins if the log ratio is below `margin`.
         """
-        if len(self._samples) % 2 or self.pairs < 2:
+        if len(self._samples) % 2 or self.pairs < _LEAST_PAIRS:
             return False
         log_ratio, error = self.estimate()
-        lead = abs(log_ratio - margin)
-        if self.pairs < (3 if remaining_updates < _SHORT_RUN else 4) and lead < _GLARING:
-            return False
-        z = lead / error
+        z = abs(log_ratio - margin) / error
         expected_regret = error * (_NORMAL.pdf(z) - z * _NORMAL.cdf(-z))
         cost_of_a_pair = math.expm1(abs(log_ratio))
         # A quarter, since the decision takes several more pairs to change.

@@ -16,7 +16,7 @@ from sooner.hardware.devices import Reading
 from sooner.profile.pytree import tensors_in
 
 # Of a larger gradient, evenly spaced rows are read.
-_MOST_ELEMENTS, _LEAST_ROWS = 1 << 16, 64
+_MOST_ELEMENTS, _LEAST_ROWS = 1 << 14, 64
 
 
 @dataclass

@@ -70,6 +70,8 @@ class Allocator(Transform):
             return self.off("the environment already tunes glibc's allocator")
         gradients = sum(p.nbytes for p in self.context.trained_parameters())
         self._bytes = profile.activation_bytes + gradients
+        # With room for batches that grow. No buffer is larger than all together.
+        self._has_large_buffers = 2 * self._bytes > _USUAL_MMAP_THRESHOLD
         if self.must_pay and self._bytes < _LEAST_BYTES:
             return self.off("an update allocates too little to gain from it")
         # Memory that is kept may be too fragmented to use again.
@@ -80,7 +82,8 @@ class Allocator(Transform):
     def apply(self, choice: Choice) -> None:
         self._updates = self._most = 0
         self.undo.enter_context(_HEAP)
-        self.hold_in_updates(_LARGE_BUFFERS)
+        if self._has_large_buffers:
+            self.hold_in_updates(_LARGE_BUFFERS)
         if self.is_automatic:
             self.listen(self.context.wrappers.on_gradients, self._watch_heap)
 

@@ -193,9 +193,10 @@ class Transform(Technique):
         return any(type(value) is type(choice) and value == choice for choice in self.choices)
 
     def state_dict(self) -> dict[str, Any]:
-        if self.applied is None or not self.is_automatic:
+        if self.applied is None:
             return {}
-        choice = self.resumed or self.choice
+        is_waiting = self.applied and not self.is_on
+        choice = self.resumed or (Choice(self.use, PINNED) if is_waiting else self.choice)
         return {
             "choice": choice.value,
             "detail": choice.detail,
