@@ -30,6 +30,7 @@ nav:
       - methods/attention.md
       - methods/dropout.md
       - methods/float32-convolutions.md
+      - methods/im2col.md
       - methods/onednn.md
       - methods/fused-optimizer.md
       - methods/allocator.md

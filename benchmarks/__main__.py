@@ -16,7 +16,16 @@ from benchmarks.tasks import TASKS
 from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
-SUITES = ("safe_short", "safe", "headline", "ablation", "step_time", "quality", "freezing", "overhead")
+SUITES = (
+    "safe_short",
+    "safe",
+    "headline",
+    "ablation",
+    "step_time",
+    "quality",
+    "freezing",
+    "overhead",
+)
 SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "lost_node", "commit")
 SUITES += ("autotuning", "compare", "trainers", "zoo")
 # These read what Linux counts for a process, or fork.

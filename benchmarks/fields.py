@@ -16,7 +16,9 @@ _EDGE_POINTS, _EDGE_WEIGHT, _TILES, _WAVES = 256, 100, 6, 64
 
 def perceptron(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     pairs = itertools.pairwise(widths)
-    return nn.Sequential(*[part for pair in pairs for part in (nn.Linear(*pair), activation())][:-1])
+    return nn.Sequential(
+        *[part for pair in pairs for part in (nn.Linear(*pair), activation())][:-1]
+    )
 
 
 def _solution(points: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A steady step of level "safe" is the step that an expert would write. These count, and never time."""
+"""A steady step of level "safe" is the step that an expert would write. Nothing is timed."""
 
 import contextlib
 import copy
@@ -121,7 +121,9 @@ def test_a_steady_step_costs_what_the_experts_does(arms, count, most):
 def test_before_the_second_update_the_model_runs_at_most_once_more(name, level, config, extra):
     make, x, y = MODELS[name]
 
-    class Counted(type(model := make())):
+    model = make()
+
+    class Counted(type(model)):
         def forward(self, x):
             PASSES.append(None)
             return super().forward(x)

@@ -1,6 +1,7 @@
 """Under channels-last, a model's own code and its hooks see what they see in plain PyTorch."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -140,3 +141,33 @@ def test_a_library_model_is_channels_last_nearly_throughout(torchvision, name):
     torch.testing.assert_close(output, copy.deepcopy(model)(x), atol=1e-4, rtol=1e-3)
     assert loop.applied == ["channels_last"]
     assert sum(layouts.seen) > 0.6 * len(layouts.seen)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_convolution_as_a_product_equals_torchs(seed):
+    rng = random.Random(seed)
+    kernel, stride, padding = ([rng.randint(low, low + 2) for _ in "hw"] for low in (2, 1, 0))
+    layer = nn.Conv2d(3, 5, kernel, stride, padding, bias=seed % 2).double()
+    x = torch.randn(2, 3, rng.randint(4, 7), rng.randint(4, 7)).double()
+    x = x.contiguous(memory_format=torch.channels_last) if seed % 3 else x
+    loops = Loop(copy.deepcopy(layer)), Loop(layer, m.Im2col(True))
+    with Layouts() as layouts:
+        outputs = [loop.train(x, 2).model(x) for loop in loops]
+    assert len(layouts.seen) == 3 + 1  # the second loop has one dry run
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(weights_of(loop.model) for loop in loops))
+    assert len({output.is_contiguous() for output in outputs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("pixels", "seconds", "is_chosen"), [(2, 1, True), (2, 2, False), (8, 1, False)]
+)
+def test_it_is_chosen_for_few_pixels_if_it_is_quicker(pixels, seconds, is_chosen, monkeypatch):
+    def measure(device, ways, repeats):
+        return {
+            name: way() or {"conv2d": 2.0, "im2col": seconds}[name] for name, way in ways.items()
+        }
+
+    monkeypatch.setattr("sooner.hardware.timings.measure", measure)
+    loop = Loop(nn.Conv2d(256, 256, 3, padding=1), m.Bfloat16(True), m.Im2col())
+    assert ("im2col" in loop.train(torch.ones(5, 256, pixels, pixels), 1).applied) == is_chosen

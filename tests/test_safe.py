@@ -460,7 +460,8 @@ def test_parameters_of_any_strides_are_updated_as_in_plain_pytorch(seed):
 VALIDATION_SCRIPT = """
 import psutil, torch, sooner
 
-model, x = torch.nn.Sequential(torch.nn.Linear(4, 1024), torch.nn.Linear(1024, 4)), torch.ones(9000, 4)
+model = torch.nn.Sequential(torch.nn.Linear(4, 1024), torch.nn.Linear(1024, 4))
+x = torch.ones(9000, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
 run = sooner.boost(model, optimizer)
 for _ in range(5):

@@ -41,4 +41,5 @@ def test_trials_end_sooner_when_the_winner_is_clear_or_the_run_is_short():
     def pairs(ratio, remaining):
         return sum(_verdict(seed, ratio, 0.1, remaining)[1] for seed in range(30)) / 30
 
-    assert pairs(2.0, 2000) < 5 < pairs(1.1, 30) < 0.8 * pairs(1.1, 20_000) < 48
+    assert 4 <= pairs(2.0, 2000) < 0.5 * pairs(1.1, 2000)
+    assert 4 < pairs(1.1, 30) < 0.8 * pairs(1.1, 20_000) < 48

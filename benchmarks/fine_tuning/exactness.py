@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from sooner.transforms.deferred import Deferred
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -16,7 +17,6 @@ from benchmarks.harness import Options, Results, table
 from benchmarks.peers import import_peer
 from benchmarks.zoo.specimens import SPECIMENS
 from sooner.methods import DeadRows
-from sooner.transforms.deferred import Deferred
 
 SIDES = ("right", "left")
 ZOO = (

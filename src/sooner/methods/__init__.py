@@ -17,6 +17,7 @@ from sooner.transforms.channels_last import ChannelsLast as ChannelsLast
 from sooner.transforms.float32_convolutions import (
     Float32Convolutions as Float32Convolutions,
 )
+from sooner.transforms.im2col import Im2col as Im2col
 from sooner.transforms.onednn import OneDnn as OneDnn
 from sooner.transforms.tf32 import TF32 as TF32
 from sooner.transforms.cudnn_autotune import CudnnAutotune as CudnnAutotune

@@ -57,7 +57,9 @@ class OneDnn(Transform):
             return self.off("it is not known to pay here, and no timing can be kept")
         detail = f"a float32 product is {speed_up:.1f}× as fast with it"
         return (
-            Choice(True, f"{where}; {detail}") if speed_up > _LEAST_SPEED_UP else self.off(f"no gain: {detail}")
+            Choice(True, f"{where}; {detail}")
+            if speed_up > _LEAST_SPEED_UP
+            else self.off(f"no gain: {detail}")
         )
 
     def apply(self, choice: Choice) -> None:
