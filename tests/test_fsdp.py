@@ -109,7 +109,7 @@ def _on_three_ranks(folder, rank):
             shards._GATHERED_BYTES_ON_CPU = 0
         model = sharded(**options)
         optimizer = make_optimizer("adamw", model)
-        methods = [m.Muon(), m.GradientFreezing(4, 0, 0.0)]
+        methods = [m.Muon(), m.GradientFreezing(4, 0, 0.0), m.Bfloat16("untimed")]
         run = sooner.boost(model, optimizer, "fast", methods=methods, total_steps=TOTAL_STEPS)
         results[name] = train(model, optimizer, range(4), rank, 3)
         results[name, "report"] = " ".join(run.report().removeprefix(run.summary()).split())
@@ -160,8 +160,9 @@ def test_the_checks_work_on_shards_and_all_ranks_choose_alike(ranks, name):
     assert "applied muon" in report
     assert "skipped compile it cannot work under FSDP" in report
     assert "failed" not in report
-    assert ("too large to be checked" in report) == (name == "large")
-    assert ("applied channels_last" in report) == (name != "large")
+    assert ("cannot be checked" in report) == (name == "large")
+    assert ("applied bfloat16" in report) == (name == "fast")
+    assert "applied channels_last" in report
 
 
 def test_what_cannot_work_is_refused_by_name(ranks):
