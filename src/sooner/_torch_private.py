@@ -502,3 +502,92 @@ def deciding_checkpoints(is_kept: Callable[[], bool]) -> Iterator[None]:
     finally:
         threads.clear()  # another thread may put this wrapper back
         members[name] = original
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An ATen operator's arguments by name, in order and with their defaults."""
+    return {
+        argument.name: args[i]
+        if i < len(args)
+        else kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(operator._schema.arguments)
+    }
+
+
+def unhooked_state(module: nn.Module) -> dict[str, Any]:
+    """The attributes that a copy would get, without the hooks that run when it is called."""
+    return dict(module.__getstate__()) | {name: OrderedDict() for name in _HOOK_TABLES}
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True inside an activation checkpoint, among others."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def output_shape(node: Any, index: int) -> tuple[int, ...]:
+    """The shape of a tensor that an autograd node has made."""
+    return tuple(node._input_metadata[index].shape)
+
+
+def count_views(tensor: torch.Tensor) -> int:
+    """The tensors that have its memory, itself included."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # the Python object counts too
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Apart from sooner's own."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables = (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    homes = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
+    return not all(home.startswith("sooner.") for home in homes)
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """As under `is_grads_batched`, or a Jacobian with `vectorize`."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(gradient)) or is_being_transformed()
+
+
+def wrapper_tensor(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass with the shape, strides and type of `like`, and no memory.
+
+    Native code that reaches for the memory gets an error, where it would crash.
+    """
+    geometry, dtype = (like.shape, like.stride(), 0), like.dtype
+    tensor = torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def without_subclass_torch_function() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def compiled_call_of(module: nn.Module) -> str | None:
+    """The attribute that is called in its place, after `module.compile()`."""
+    return None if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+@functools.cache
+def before_setting_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """`plain.data = subclass` asks the subclass nothing, and takes a storage that has no memory.
+
+    Its one operator is a check of types. Only subclasses and modes have the key used here.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+        callback(tensor, data)
+        with without_torch_function():
+            return operator.decompose(tensor, data)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, check, "PythonTLSSnapshot")
+    return library

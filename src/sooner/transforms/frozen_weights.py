@@ -1,19 +1,19 @@
 """Casts each frozen weight to 16 bits once, where autocast would on every pass."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from sooner._torch_private import convolve, is_unchanged, mark_unchanged
+from sooner._torch_private import convolve
 from sooner.profile.profile import Profile
 from sooner.runtime.technique import Stage
 from sooner.runtime.wrappers import TRAINING_MODE
 from sooner.transforms.base import Choice, Transform
+from sooner.transforms.frozen_casts import Casts, cast_of, is_frozen
 
 _FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 
@@ -40,48 +40,23 @@ class FrozenWeights(Transform):
         )
 
     def apply(self, choice: Choice) -> None:
-        # By a weight's memory, which a copy does not outlive: what was cast, and the copy.
-        self._copies: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self.undo.callback(self._copies.clear)
-        for layer in map(self.context.model.get_submodule, choice.places):
+        layers = list(map(self.context.model.get_submodule, choice.places))
+        self.undo.callback(Casts([layer.get_parameter("weight") for layer in layers]).close)
+        for layer in layers:
             self.intercept(layer, functools.partial(self._run, layer), TRAINING_MODE)
 
     def _run(self, layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        weight = layer.weight
-        is_cast = torch.is_autocast_enabled(weight.device.type) and len(args) == 1 and not kwargs
-        if torch.compiler.is_compiling() or not is_cast or not _is_frozen(weight):
+        weight, device = layer.weight, layer.weight.device.type
+        is_cast = torch.is_autocast_enabled(device) and len(args) == 1 and not kwargs
+        if torch.compiler.is_compiling() or not is_cast:
             return forward(*args, **kwargs)
-        if (copy := self._copy_of(weight)) is None:
+        if (copy := cast_of(weight, torch.get_autocast_dtype(device))) is None:
             return forward(*args, **kwargs)
         if isinstance(layer, nn.Linear):
             return F.linear(args[0], copy, layer.bias)
         return convolve(layer, args[0], copy)
 
-    def _copy_of(self, weight: Tensor) -> Tensor | None:
-        """Any write to the weight's memory, also through `.data`, takes its mark away."""
-        memory, dtype = weight.untyped_storage(), torch.get_autocast_dtype(weight.device.type)
-        if not memory.resizable():  # NumPy or a file shares it, and may write unseen
-            return None
-        view = dtype, weight.shape, weight.stride(), weight.storage_offset()
-        known, copy = self._copies.get(memory, (None, None))
-        if known != view or not is_unchanged(weight):
-            if memory.is_shared() and weight.is_cpu:
-                return None
-            with torch.inference_mode(False):
-                copy = weight.to(dtype)
-            mark_unchanged(weight)
-            self._copies[memory] = view, copy
-        return copy
-
-
-def _is_frozen(weight: Any) -> bool:
-    return (
-        type(weight) is nn.Parameter and weight.dtype == torch.float32 and not weight.requires_grad
-    )
-
 
 def _has_frozen_weight(layer: nn.Module) -> bool:
     is_plain = type(layer).forward in _FORWARDS and not hasattr(layer, "_hf_hook")
-    return is_plain and _is_frozen(layer.weight)
+    return is_plain and is_frozen(layer.weight)
