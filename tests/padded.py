@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-VOCABULARY, WIDTH, HEADS = 11, 8, 2
+VOCABULARY, WIDTH, HEADS, CLASSES = 11, 8, 2, 17
 PADDINGS = ("right", "left", "holes", "none", "empty row")
 
 
@@ -205,7 +205,7 @@ MASKED_LOSSES = {
     "classes first": lambda y, live, labels: F.cross_entropy(y.mT, labels, reduction="sum"),
     "shifted": lambda y, live, labels: _tokens(y[:, :-1].contiguous(), labels[:, 1:]),
     "smoothed": lambda y, live, labels: _tokens(y, labels, label_smoothing=0.1),
-    "weighted": lambda y, live, labels: _tokens(y, labels, weight=torch.arange(VOCABULARY).to(y)),
+    "weighted": lambda y, live, labels: _tokens(y, labels, weight=torch.arange(y.shape[-1]).to(y)),
     "per token": lambda y, live, labels: (
         _tokens(y, labels.clamp(0), reduction="none") * live.flatten()
     ).sum(),
@@ -259,7 +259,7 @@ class Tagger(nn.Module):
 
     def __init__(self, names=("fused", "gelu", "layer norm"), p=0.0, reentrant=None):
         super().__init__()
-        self.tokens, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.tokens, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, CLASSES)
         self.layers = nn.ModuleList(Layer(name, p) for name in names)
         self.reentrant = reentrant
 
@@ -273,12 +273,89 @@ class Tagger(nn.Module):
         return self.head(x)
 
 
-def draw(seed, p=0.0):
-    """A model in float64, a batch, and the name of a loss."""
+class Block(nn.Module):
+    """It gets its mask and its positions from the model, as Hugging Face's blocks do."""
+
+    def __init__(self, is_written, p):
+        super().__init__()
+        self.is_written, self.p, self.norm = is_written, p, nn.LayerNorm(WIDTH)
+        self.triple, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.wide = nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH))
+
+    def forward(self, x, mask, angles):
+        q, k, v = map(_heads, self.triple(self.norm(x)).chunk(3, -1))
+        q, k = (own * angles.cos() + own.flip(-1) * angles.sin() for own in (q, k))
+        if self.is_written:
+            scores = q @ k.mT
+            scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -1e9)
+            mixed = F.dropout(scores.softmax(-1), self.p) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, self.p)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + F.dropout(self.wide(x), self.p)
+
+
+MASKS = ("bool", "lowest", "-1e4", "learned bias", "window", "one head sees all")
+
+
+class Transformer(nn.Module):
+    def __init__(self, is_causal=True, mask="bool", is_written=False, p=0.0, reentrant=None):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.layers = nn.ModuleList(Block(is_written, p) for _ in range(2))
+        self.bias = nn.Parameter(torch.randn(HEADS, 40, 40))
+        self.is_causal, self.mask, self.reentrant = is_causal, mask, reentrant
+        self.counts_live = True
+
+    def states(self, tokens, live):
+        x, length = self.tokens(tokens), live.shape[1]
+        mask = _pairs(live, self.is_causal).expand(-1, 1, length, -1)
+        if self.mask == "window":
+            mask = mask.triu(-2)
+        elif self.mask == "one head sees all":
+            mask = torch.cat([mask, torch.ones_like(mask)], 1)
+        elif self.mask != "bool":
+            mask = _added(mask, -1e4 if self.mask == "-1e4" else torch.finfo(x.dtype).min, x)
+            mask = mask + self.bias[:, :length, :length] if self.mask == "learned bias" else mask
+        positions = live.cumsum(1) if self.counts_live else torch.arange(length)[None]
+        angles = positions[:, None, :, None] * torch.linspace(0.1, 1, WIDTH // HEADS).to(x)
+        for layer in self.layers:
+            if self.reentrant is None:
+                x = layer(x, mask, angles)
+            else:
+                x = checkpoint(layer, x, mask, angles, use_reentrant=self.reentrant)
+        return x
+
+    def forward(self, tokens, live):
+        return self.head(self.states(tokens, live))
+
+
+def with_prefixes(batch, choose):
+    """Some examples begin like an earlier one, or are wholly equal to it."""
+    tokens, live, labels = (tensor.clone() for tensor in batch)
+    for index in range(1, len(tokens)):
+        other, count = choose.randrange(index), choose.randint(0, tokens.shape[1] + 1)
+        for tensor in (tokens, live):
+            tensor[index, :count] = tensor[other, :count]
+    return tokens, live, labels.clamp(3).masked_fill(~live, -100)
+
+
+def draw(seed):
+    """A model in float64, three batches, and the name of a loss for each."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
-    pool = list(LAYERS if choose.random() < 0.5 else ROW_BY_ROW)
-    names = choose.choices(pool, k=choose.randint(1, 4))
-    model = Tagger(names, p, choose.choice([None, None, False, True])).double()
-    sizes = choose.choice([1, 2, 3, 8]), choose.choice([2, 5, 8, 13])
-    return model, padded_batch(choose.choice(PADDINGS), *sizes), choose.choice(list(LOSSES))
+    reentrant = choose.choice([None, None, None, False, False, True])
+    if seed % 3:
+        model = Transformer(choose.random() < 0.7, choose.choice(MASKS), seed % 2, 0.0, reentrant)
+        model.counts_live = choose.random() < 0.5
+    else:
+        pool = list(LAYERS if choose.random() < 0.5 else ROW_BY_ROW)
+        model = Tagger(choose.choices(pool, k=choose.randint(1, 4)), 0.0, reentrant)
+    steps = []
+    for _ in range(3):
+        sizes = choose.choice([1, 2, 3, 8]), choose.choice([2, 5, 8, 13])
+        batch = padded_batch(choose.choice(PADDINGS), *sizes)
+        batch = with_prefixes(batch, choose) if choose.random() < 0.5 else batch
+        losses = LOSSES if choose.random() < 0.4 else MASKED_LOSSES
+        steps.append((batch, choose.choice(list(losses))))
+    return model.double(), steps

@@ -1,6 +1,7 @@
 """LoRA on padded text ends where plain PyTorch ends, in each way of running the loop."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -86,7 +87,10 @@ def with_sft_trainer(config, folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="pad", eos_token="end"
     )
-    rows = [row[row > 0].tolist() for inputs in batches() for row in inputs["input_ids"]]
+    # On a CPU its loss reads the padding, so only the shared prompt can be left out.
+    rows = [
+        [3, 4, 5, *row[row > 0].tolist()] for inputs in batches() for row in inputs["input_ids"]
+    ]
     (model, optimizer), callback = lora(), integrations.HuggingFaceCallback(config=config)
     trl.SFTTrainer(
         model,
@@ -131,7 +135,9 @@ def with_ft(config, folder):
             for inputs in step.batches:
                 job.model(**inputs).loss.backward()
             step.commit()
-    return model, run
+        # The end of a job makes the methods plan anew.
+        last = types.SimpleNamespace(applied=run.applied, as_dict=run.as_dict().copy)
+    return model, last
 
 
 def outcome(train, use, folder):
@@ -213,6 +219,6 @@ def test_the_zoos_text_models_are_exact_and_compute_less(name, side, options):
     seen = exactness.check(name, side, options)
     assert seen["applied"], seen["detail"]
     assert max(seen["loss_error"], seen["gradient_error"]) < exactness.TOLERANCE
-    # An LSTM and a router of experts read their padding, and Whisper's encoder has none.
-    reads_more = name.startswith(("LSTM", "Mixtral", "Whisper"))
+    # The first two read their padding, Whisper's encoder has none, and T5's attention is whole.
+    reads_more = name.startswith(("LSTM", "Mixtral", "Whisper", "T5"))
     assert seen["arithmetic"] < (1 if reads_more else seen["live"] + exactness.SLACK)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from padded import LOSSES, Tagger, padded_batch
+from padded import CLASSES, LOSSES, Tagger, padded_batch
 from support import assert_same, pinned, weights_of
 from torch import nn
 from torch.testing import assert_close
@@ -80,11 +80,11 @@ def test_in_tagging_it_counts_the_labelled_rows_alone_and_reads_no_dead_one():
         run = sooner.boost(model, optimizer, "O0", methods=[method, *others])
         LOSSES["tokens"](model(tokens, live), live, labels).backward()
         optimizer.step()
-        counts = method.state_dict()["moments"][-11:, -1]
-        assert counts.tolist() == labels[live].bincount(minlength=11).tolist()
+        counts = method.state_dict()["moments"][-CLASSES:, -1]
+        assert counts.tolist() == labels[live].bincount(minlength=CLASSES).tolist()
         heads.append(model.head.weight)
     assert_close(*heads)
-    assert not run.as_dict()["methods"]["dead_rows"]["detail"].startswith("100%")
+    assert "dead_rows" in run.applied
 
 
 class Classifier(nn.Module):

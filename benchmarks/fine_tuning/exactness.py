@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sooner.transforms.deferred import Deferred
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 import sooner
+from benchmarks.fine_tuning.counts import multiplications
 from benchmarks.harness import Options, Results, table
 from benchmarks.peers import import_peer
 from benchmarks.zoo.specimens import SPECIMENS
@@ -74,33 +72,6 @@ OTHERS = {
 }
 
 
-_aten = torch.ops.aten
-_COUNTS = flop_registry | {
-    getattr(_aten, f"_scaled_dot_product_flash_attention_for_cpu{way}"): flop_registry[
-        getattr(_aten, f"_scaled_dot_product_flash_attention{way}")
-    ]
-    for way in ("", "_backward")
-}
-
-
-class _Arithmetic(TorchDispatchMode):
-    """Counts the products that really run, in both passes."""
-
-    flops = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Deferred in types:
-            return NotImplemented
-        kwargs, count = kwargs or {}, _COUNTS.get(func.overloadpacket)
-        if count is None:
-            with self:  # below autograd, an operator such as `matmul` arrives whole
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
-        result = func(*args, **kwargs)
-        self.flops += count(*args, **kwargs, out_val=result) if count else 0
-        return result
-
-
 def _without_dropout(model: nn.Module) -> nn.Module:
     for holder in (*model.modules(), getattr(model, "config", model)):
         for key, value in vars(holder).items():
@@ -139,20 +110,27 @@ def check(name: str, side: str, options: Options) -> dict[str, Any]:
     for methods in ([], [DeadRows("untimed")]):
         own = _without_dropout(copy.deepcopy(model))
         trained = [p for p in own.parameters() if p.requires_grad]
-        run = sooner.boost(own, torch.optim.SGD(trained, 0.1), "O0", methods=methods)
-        _loss(own, tokens, live, side).backward()  # with the dry runs, which are not to be counted
-        own.zero_grad()
-        # oneDNN would hide an LSTM's products in one operator.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), _Arithmetic() as counted:
-            (loss := _loss(own, tokens, live, side)).backward()
+        optimizer = torch.optim.SGD(trained, 0.0)
+        run, losses = sooner.boost(own, optimizer, "O0", methods=methods), []
+
+        def step(own: nn.Module = own, losses: list[Tensor] = losses) -> None:
+            own.zero_grad()
+            losses.append(_loss(own, tokens, live, side))
+            losses[-1].backward()
+
+        # The first passes examine the blocks, and show what the loop reads.
+        for _ in range(3 * len(methods)):
+            step()
+            optimizer.step()
+        count = multiplications(step)
         gradients = [p.grad.to_dense().flatten() for p in trained if p.grad is not None]
-        outcomes.append((loss.detach(), torch.cat(gradients), counted.flops))
-    (loss, gradient, flops), (our_loss, our_gradient, our_flops) = outcomes
+        outcomes.append((losses[-1].detach(), torch.cat(gradients), count))
+    (loss, gradient, count), (our_loss, our_gradient, our_count) = outcomes
     return {
         "loss_error": float((our_loss / loss - 1).abs()),
         "gradient_error": float((our_gradient - gradient).norm() / gradient.norm()),
         "live": float(live.float().mean()),
-        "arithmetic": our_flops / flops,
+        "arithmetic": our_count / count,
         "applied": bool(run.applied),
         "detail": run.as_dict()["methods"]["dead_rows"]["detail"],
     }

@@ -229,7 +229,7 @@ class Tuner:
 
     def _agree(self) -> None:
         """Ranks choose by themselves. What is off on one goes off on all."""
-        own = {t.name: t.detail for t in self._transforms if t.applied is False}
+        own = {t.name: t.detail for t in self._transforms if t.applied is False and not t.is_on}
         for reasons in self._context.gather(own):
             for transform in self._transforms:
                 if transform.is_on and transform.name in reasons and transform.name != Compile.name:

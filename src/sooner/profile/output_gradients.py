@@ -43,14 +43,18 @@ class OutputGradients:
         for place, tensor in enumerate(tensors_in(output)):
             if (node := tensor.grad_fn) is not None and tensor.is_floating_point():
                 node.register_prehook(
-                    functools.partial(self._note, thread, place, tensor.output_nr)
+                    functools.partial(self._note, thread, place, tensor.output_nr, tensor.numel())
                 )
 
-    def _note(self, thread: int, place: int, slot: int, gradients: Sequence[Any]) -> None:
+    def _note(
+        self, thread: int, place: int, slot: int, size: int, gradients: Sequence[Any]
+    ) -> None:
         gradient, loss = gradients[slot], running_loss(thread)
         if gradient is None or loss is None or is_being_transformed():
             return
         if type(gradient) is not Tensor or gradient.layout != torch.strided or gradient.is_nested:
+            return
+        if gradient.numel() != size:  # logits that are never whole have no such gradient
             return
         gradient, spacing = gradient.detach() if gradient.requires_grad else gradient, 1
         if gradient.numel() >= 2 * _MOST_ELEMENTS and gradient.dim() > 1:

@@ -56,7 +56,7 @@ class Compile(Compiling):
         had_won = self.is_on and not self.is_open and self.choice
         self._repeats = repeated_blocks(profile.model, profile.trace)
         self._operators, self.is_open = len(profile.trace.ops), False
-        self.ways = self._ways()
+        self.ways, self._is_folded = self._ways(), bool(profile.chosen.get("dead_rows"))
         if self.context.is_compiled_by_user:
             return self.off("you compile the model yourself")
         if self.wanted not in (None, *self.ways) or not self.ways:
@@ -139,11 +139,12 @@ class Compile(Compiling):
         return is_compiled
 
     def _compiler_of(self, owner: Hashable) -> Around:
-        key = (owner, self.shapes_change)
+        is_dynamic = self.shapes_change or (self._is_folded and owner is not None)
+        key = (owner, is_dynamic)
         if key not in self._compilers:
             # With torch's own random numbers, an eager replay of a pass gets the same ones.
             options = {"fallback_random": True}
-            self._compilers[key] = new_compiler(dynamic=self.shapes_change, options=options)
+            self._compilers[key] = new_compiler(dynamic=is_dynamic, options=options)
         return self._compilers[key]
 
     def _run_pass(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

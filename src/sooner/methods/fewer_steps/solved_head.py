@@ -23,6 +23,7 @@ from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Update
 from sooner.runtime.method import Stage
 from sooner.settings import BelowOne, Count, Positive
+from sooner.transforms.stand_in import watched
 
 # The features move, so the sums fade: over these updates, or these examples a class if longer.
 _MEMORY_UPDATES, _MEMORY_EXAMPLES = 64, 24
@@ -165,8 +166,9 @@ class SolvedHead(RuleBased):
         logits = forward(*args, **kwargs)
         if self._is_solving and logits.requires_grad:
             self._has_token_labels |= logits.dim() > 2
+            node: Any = watched(logits).grad_fn
             seen = [(args[0] if args else kwargs["input"]).detach(), logits.detach()]
-            logits.grad_fn.register_prehook(lambda given: self._note(seen, given[0]))
+            node.register_prehook(lambda given: self._note(seen, given[0]))
         return logits
 
     @torch.no_grad()
