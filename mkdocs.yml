@@ -24,6 +24,8 @@ nav:
       - methods/float16.md
       - methods/channels-last.md
       - methods/dead-rows.md
+      - methods/adapters.md
+      - methods/embedding-tables.md
       - methods/kept-activations.md
       - methods/frozen-weights.md
       - methods/frozen-prefix.md

@@ -65,6 +65,7 @@ TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
 IDLE = {
     "cudnn_autotune",
     *("loader", "frozen_weights", "frozen_prefix", "kept_activations"),
+    *("dead_rows", "adapters", "embedding_tables"),
     *(("allocator",) if DEVICE == "cuda" else ("tf32", "cuda_graphs")),
 }
 

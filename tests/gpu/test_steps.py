@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from contract import RECIPES, TOTAL_STEPS, Loop, batch
 from networks import Hybrid
-from support import DEVICE, assert_same, error_of, sgd
+from support import DEVICE, assert_same, error_of
 from torch.nn.parallel import DistributedDataParallel
 
 import sooner

@@ -10,6 +10,7 @@ from sooner.runtime.method import Method as Method
 from sooner.transforms.bfloat16 import Bfloat16 as Bfloat16
 from sooner.transforms.float16 import Float16 as Float16
 from sooner.transforms.dead_rows import DeadRows as DeadRows
+from sooner.transforms.adapters import Adapters as Adapters
 from sooner.transforms.kept_activations import KeptActivations as KeptActivations
 from sooner.transforms.frozen_prefix import FrozenPrefix as FrozenPrefix
 from sooner.transforms.attention import Attention as Attention
@@ -25,6 +26,7 @@ from sooner.transforms.dropout import Dropout as Dropout
 from sooner.transforms.allocator import Allocator as Allocator
 from sooner.transforms.loader import Loader as Loader
 from sooner.transforms.fused_optimizer import FusedOptimizer as FusedOptimizer
+from sooner.transforms.embedding_tables import EmbeddingTables as EmbeddingTables
 from sooner.transforms.cuda_graphs import CudaGraphs as CudaGraphs
 from sooner.transforms.compilation import Compile as Compile
 from sooner.transforms.frozen_weights import FrozenWeights as FrozenWeights
