@@ -30,7 +30,8 @@ def sgd(*models):
     return torch.optim.SGD([p for model in models for p in model.parameters()], 0.1)
 
 def named(name, *layers):
-    return type(name, (nn.Sequential,), {})(*layers or [nn.Linear(2, 2)])
+    "With a layer that keeps it from counting as tiny."
+    return type(name, (nn.Sequential,), {})(*layers or [nn.Linear(2, 2), nn.RMSNorm(2)])
 
 def convolutional():
     def block(inputs):

@@ -56,7 +56,7 @@ def test_a_record_holds_the_run_and_no_secret(cache_folder):
     assert (record.status, record.updates, record.score) == ("finished", 3, losses[-1])
     assert [point.loss for point in record.curve] == pytest.approx(losses, rel=1e-4)
     assert [(score.update, score.value) for score in record.scores] == list(enumerate(losses, 1))
-    assert [(network.name, network.parameters) for network in record.networks] == [("Model", 6)]
+    assert [(network.name, network.parameters) for network in record.networks] == [("Model", 8)]
     assert record.arguments[:3] == ["--rate", "0.5", "--name"]
     for path in (Path("run.json"), *store.folder().iterdir()):
         assert not re.search(r'hunter2|"12345"|acc ', path.read_text())
@@ -206,6 +206,20 @@ def test_a_seeded_script_repeats_and_logs_little():
     assert first.stdout == second.stdout
     assert 2 <= len(first.stdout.splitlines()) <= 3
     assert re.match(r"\d\.\d\d× for the whole script|none;", line("Gain", first))
+
+
+def test_a_tiny_model_starts_plain_whatever_its_place_in_a_sweep():
+    write("""
+        for steps in (5, 256, 260, 5):
+            model = named("Tiny", nn.Linear(2, 2))
+            train(model, optimizer := sgd(model), steps)
+            print("forward" in vars(model))
+    """)
+    result = sooner_run("train.py")
+    assert result.stdout.split() == ["False", "False", "True", "False"]
+    networks = [(n.copies, n.updates, bool(n.applied)) for n in records()[0].networks]
+    assert networks == [(1, 260, True), (3, 256, False)]
+    assert sooner_run("--report", "train.py").stdout.split() == ["True"] * 4
 
 
 def test_networks_are_found_without_a_look_at_the_heap():

@@ -48,7 +48,7 @@ def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
     gain, time, advice = loop.run.summary().splitlines()
     assert gain == "Gain: 1.25× the speed of a plain update, an estimate."
     assert time == "Time: 200 ms an update; data 25%, forward 50%, backward 0%, optimizer 25%."
-    assert 'level "fast"' in advice
+    assert advice == "Next: sooner knows nothing more that would help this loop."
     assert loop.run.report().startswith(repr(loop.run.summary()))
 
 

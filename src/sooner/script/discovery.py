@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -20,12 +21,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sooner.data.live import note_iterators
 from sooner.script.losses import watch_losses
 from sooner.script.models import model_around, name_of, note_new_modules, outermost, weights_of
+from sooner.script.outcomes import Outcome
 from sooner.script.own_optimizers import OwnOptimizers, StandIn
 from sooner.script.session import Session
+from sooner.script.tiny import PLAIN_UPDATES
 
 _NEVER_CALLED = "no module with its weights was called outside compiled code before its first step"
 # What these build and run is sooner's own scratch work.
 _CORE = tuple(f"sooner.{name}." for name in ("runtime", "autotune", "transforms", "profile"))
+
+
+@dataclass
+class _Postponed:
+    outcome: Outcome
+    updates: int = 0
 
 
 class Discovery:
@@ -37,7 +46,9 @@ class Discovery:
         self._seen: set[int] = set()
         # In the order in which they were built.
         self._waiting: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        self._is_waiting = False
+        self._is_waiting = self._is_looking = False
+        # By the id of the optimizer of a tiny model: what it has done so far, in plain PyTorch.
+        self._postponed: dict[int, _Postponed] = {}
         # The ids of modules that have no weight of a waiting optimizer.
         self._unrelated: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._whole_graphs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -45,8 +56,8 @@ class Discovery:
 
         @functools.wraps(self._call)
         def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.is_grad_enabled() and not is_compiling():
-                self._before_call(module)
+            if not is_compiling() and self._is_looking and torch.is_grad_enabled():
+                self._before_call(module, (*args, *kwargs.values()))
             return self._call(module, *args, **kwargs)
 
         self._watched_call = watched_call
@@ -67,7 +78,15 @@ class Discovery:
         self.session.check_options()
         with self._lock:
             self._seen.add(id(optimizer))
-            weakref.finalize(optimizer, self._seen.discard, id(optimizer)).atexit = False
+            weakref.finalize(optimizer, self._forget, id(optimizer)).atexit = False
+            self._wait_for_model(optimizer)
+
+    def _forget(self, key: int) -> None:
+        self._seen.discard(key)
+        self._postponed.pop(key, None)
+
+    def _wait_for_model(self, optimizer: Optimizer) -> None:
+        with self._lock:
             self._waiting[id(optimizer)] = optimizer
             self._unrelated.clear()
             self._own.is_looking, weights = False, weights_of(optimizer)
@@ -89,7 +108,9 @@ class Discovery:
 
     def _route_calls(self) -> None:
         # A forward pre-hook would come too late: torch looks `forward` up before it runs hooks.
-        is_needed = self._is_waiting or self._own.is_looking
+        self._is_looking = self._is_waiting or self._own.is_looking
+        # Each change costs a sweep of tiny models about a tenth of a trial.
+        is_needed = self._is_looking or bool(self._postponed)
         old, new = (self._call, self._watched_call)[:: 1 if is_needed else -1]
         if nn.Module.__call__ is old:
             nn.Module.__call__ = new  # type: ignore[method-assign]
@@ -113,7 +134,7 @@ class Discovery:
 
         return noting
 
-    def _before_call(self, module: nn.Module) -> None:
+    def _before_call(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         # A dry run, also one of the script's own call of boost, has stand-ins for the weights.
         if id(module) in self._unrelated or _is_inside_sooner() or _is_traced():
             return
@@ -123,8 +144,15 @@ class Discovery:
                     self._boost(module, [stand_in])
             elif trainers := self._trainers_of(module):
                 model = model_around(module, set().union(*map(weights_of, trainers)))
-                self.dismiss(trainers := trainers if model is module else self._trainers_of(model))
-                self._boost(model, outermost(trainers))
+                trainers = trainers if model is module else self._trainers_of(model)
+                earlier = self._postponed.pop(id(trainers[0]), None)
+                is_new = earlier is None and len(trainers) == 1 and not self._whole_graphs
+                if is_new and self.session.postpones(model, trainers[0], inputs):
+                    outcome = self.session.outcome_without_plan(model)
+                    self._postponed[id(trainers[0])] = _Postponed(outcome)
+                    return self.dismiss(trainers)
+                self.dismiss(trainers)
+                self._boost(model, outermost(trainers), earlier.outcome if earlier else None)
             else:
                 self._unrelated.update({id(inner): inner for inner in module.modules()})
                 self.dismiss(())
@@ -133,11 +161,13 @@ class Discovery:
         own = set(module.parameters())
         return [o for o in self._waiting.values() if not own.isdisjoint(weights_of(o))]
 
-    def _boost(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+    def _boost(
+        self, model: nn.Module, optimizers: list[Optimizer], so_far: Outcome | None = None
+    ) -> None:
         if self._whole_graphs and any(id(inner) in self._whole_graphs for inner in model.modules()):
             self.session.leave_alone(name_of(model), "the script compiles it with fullgraph=True")
         else:
-            self.session.boost(model, optimizers)
+            self.session.boost(model, optimizers, so_far)
 
     def _after_backward(self, loss: Tensor) -> None:
         if self._seen:
@@ -152,7 +182,12 @@ class Discovery:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or not (id(optimizer) in self._seen or isinstance(optimizer, StandIn)):
             return
-        if self._is_waiting and id(optimizer) in self._waiting:
+        if (postponed := self._postponed.get(id(optimizer))) is not None:
+            self.session.journal.count_plain_update(postponed.outcome)
+            postponed.updates += 1
+            if postponed.updates == PLAIN_UPDATES and self.session.is_on:
+                self._wait_for_model(optimizer)
+        elif self._is_waiting and id(optimizer) in self._waiting:
             self.dismiss([optimizer])
             if weights_of(optimizer):
                 self.session.leave_alone(type(optimizer).__name__, _NEVER_CALLED)

@@ -40,6 +40,7 @@ class Journal:
         self.settings, self.meter = settings, Meter(self._at_point)
         self._reporters: weakref.WeakSet[Reporter] = weakref.WeakSet()
         self._dropped: list[Outcome] = []
+        self._plain: dict[int, Outcome] = {}
         self._notes: dict[str, None] = {}
         self._recorder: Recorder | None = None
         self._listener: Listener | None = None
@@ -78,12 +79,20 @@ class Journal:
             if self._speaks:
                 say(f"sooner: {text}.")
 
-    def follow(self, name: str, run: "Run") -> None:
+    def follow(self, name: str, run: "Run", so_far: Outcome | None) -> None:
         from sooner.script.reporter import Reporter
 
         self.begin()
         self.meter.start()
-        self._reporters.add(Reporter(name, run, self._hand_in, self._measure))
+        self._reporters.add(reporter := Reporter(name, run, self._hand_in, self._measure))
+        if so_far is not None and self._plain.pop(id(so_far), None) is not None:
+            reporter.plain_updates = so_far.updates
+
+    def count_plain_update(self, outcome: Outcome) -> None:
+        """Of a model that has no plan yet."""
+        if id(outcome) not in self._plain:
+            self._plain[id(outcome)], outcome.updates = outcome, 0
+        outcome.updates += 1
 
     @property
     def runs(self) -> "list[Run]":
@@ -95,7 +104,8 @@ class Journal:
                 return [reporter for reporter in self._reporters if not reporter.is_finished]
 
     def _outcomes(self) -> list[Outcome]:
-        outcomes = [*self._dropped, *(reporter.outcome() for reporter in self._live())]
+        live = (reporter.outcome() for reporter in self._live())
+        outcomes = [*list(self._plain.values()), *self._dropped, *live]
         return [outcome for outcome in outcomes if outcome.updates]
 
     def _hand_in(self, reporter: "Reporter") -> None:
@@ -176,6 +186,7 @@ class Journal:
         for reporter in self._live():
             self._hand_in(reporter)
             reporter.count_anew()
+        self._dropped += self._plain.values()
         if self.settings.first_process is None:
             self._hand_over(recorder)
         elif self._speaks:
@@ -184,6 +195,7 @@ class Journal:
 
     def _start_anew(self) -> None:
         self._dropped, self._notes, self._recorder, self._listener = [], {}, None, None
+        self._plain = {}
         self.meter.restart()
         self.meter.launched = None
 

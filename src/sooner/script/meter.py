@@ -16,7 +16,7 @@ from sooner.records.record import Point
 
 # The curve gets a point whenever the run has grown by this share, so a million updates make 450.
 RESOLUTION = 1 / 40
-# Of a device's losses, a point takes the last so many.
+# A point takes the losses of the last so many updates.
 _KEPT_LOSSES = 64
 # A lazy device such as XLA's would compile a new graph for each point.
 _DEVICES = ("cuda", "xpu", "mps")
@@ -70,6 +70,8 @@ class Meter:
             self.own_before += (perf_counter() - start) * (not is_training)
 
     def note_loss(self, loss: Tensor) -> None:
+        if self._due - self.updates > _KEPT_LOSSES:
+            return
         if type(loss) is not Tensor:
             # Reading a distributed tensor could wait for the other ranks.
             loss = loss.to_local() if hasattr(loss, "to_local") else loss
@@ -133,7 +135,7 @@ class Meter:
 
     def finish(self) -> None:
         """Training is over, so waiting costs nothing."""
-        if self.curve and self.curve[-1].update < self.updates:
+        if self.curve and self.curve[-1].update < self.updates and (self._count or self._on_device):
             self._add_point(self.curve[-1].rate)
         while self._under_way:
             self._receive()

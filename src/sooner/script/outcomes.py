@@ -25,6 +25,8 @@ class Outcome:
     figures: Figures | None = None
     # The report without its summary, where it was asked for.
     report: str = ""
+    # False for a tiny model that ended before it could have repaid one.
+    has_plan: bool = True
 
 
 @dataclass

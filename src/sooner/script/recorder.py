@@ -81,6 +81,8 @@ class Recorder:
         record.is_resumed = any(outcome.is_resumed for outcome in outcomes)
         if figures := [outcome.figures for outcome in outcomes if outcome.figures]:
             self._add_up(figures)
+        elif outcomes and not any(outcome.has_plan for outcome in outcomes):
+            self._note_gain(1.0, -self._meter.own_since)
 
     def _add_up(self, figures: list[Figures]) -> None:
         record, meter = self.record, self._meter
@@ -91,10 +93,13 @@ class Recorder:
         self.totals = totals = Totals(figures, seconds, record.updates)
         record.shares = {phase: round(share, 3) for phase, share in totals.shares.items()}
         if totals.gain is not None:
-            record.gain = round(totals.gain, 3)
-            if meter.launched is not None and (whole := time.time() - meter.launched) > 0:
-                plain = whole + totals.saved - own - meter.own_before
-                record.script_gain = round(max(plain, 0.0) / whole, 3)
+            self._note_gain(totals.gain, totals.saved - own)
+
+    def _note_gain(self, in_training: float, seconds_saved: float) -> None:
+        meter, self.record.gain = self._meter, round(in_training, 3)
+        if meter.launched is not None and (whole := time.time() - meter.launched) > 0:
+            plain = whole + seconds_saved - meter.own_before
+            self.record.script_gain = round(max(plain, 0.0) / whole, 3)
 
     def write(self) -> None:
         """A record that cannot be written never ends the training."""

@@ -31,7 +31,8 @@ class Reporter:
         self.runtime = runtime = runtime_behind(run)
         weights = runtime.run_state.network.parameters()
         self._parameters = sum(weight.numel() for weight in weights if not is_lazy(weight))
-        self._earlier = run.updates
+        # The updates before a resume or an earlier cell, and those before it was boosted.
+        self._earlier, self.plain_updates = run.updates, 0
         runtime.cleanup.callback(self.finish)
         originals = list(map(reference_to_original, runtime.run_state.optimizers))
         self._optimizers = [
@@ -58,7 +59,7 @@ class Reporter:
         details = {method.name: method.detail for method in self.runtime.methods if method.applied}
         plan = tuner.plan if tuner else {}
         return Outcome(
-            *(self.name, updates, list(details), self.changing, run._level),
+            *(self.name, updates + self.plain_updates, list(details), self.changing, run._level),
             plan={name: choice["value"] for name, choice in plan.items() if name in details},
             parameters=self._parameters,
             is_resumed=self._earlier > 0,
@@ -67,7 +68,7 @@ class Reporter:
         )
 
     def count_anew(self) -> None:
-        self._earlier = self.run.updates
+        self._earlier, self.plain_updates = self.run.updates, 0
 
     def finish(self) -> None:
         if not self.is_finished:

@@ -9,15 +9,18 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sooner.data.live import newest_iterator
 from sooner.errors import ConfigError, summarize
 from sooner.script.journal import Journal
 from sooner.script.models import name_of
+from sooner.script.outcomes import Outcome
 from sooner.script.own_optimizers import StandIn
 from sooner.script.settings import Settings
+from sooner.script.tiny import is_tiny
 
 if TYPE_CHECKING:
     from sooner.run import Run
@@ -48,7 +51,7 @@ class Session:
 
     def check_options(self) -> None:
         """A wrong config ends the script, before it trains."""
-        if self._is_checked:
+        if self._is_checked or self.options.keys() <= {"level", "total_steps"}:
             return
         self._is_checked = True
         try:
@@ -58,7 +61,28 @@ class Session:
             self.note(str(error).removesuffix("."))
             raise SystemExit(_WRONG_USAGE) from None
 
-    def boost(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def postpones(self, model: nn.Module, optimizer: Optimizer, inputs: Sequence[Any]) -> bool:
+        """Whether the model is to start plain. Options ask for a plan from the first update."""
+        settings, level = self.journal.settings, self.options.get("level", "safe")
+        has_options = (
+            settings.full_report or self.find_length or settings.options.keys() - {"level"}
+        )
+        if has_options or level not in ("safe", "fast") or not is_tiny(model, inputs):
+            return False
+        is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_wrapped = "forward" in vars(model) or isinstance(model, nn.DataParallel)
+        return not (is_grouped or is_wrapped or _is_in_job(optimizer))
+
+    def outcome_without_plan(self, model: nn.Module) -> Outcome:
+        self.journal.begin()
+        self.meter.start()
+        level, parameters = self.options.get("level", "safe"), map(Tensor.numel, model.parameters())
+        return Outcome(name_of(model), level=level, parameters=sum(parameters), has_plan=False)
+
+    def boost(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], so_far: Outcome | None = None
+    ) -> None:
+        """`so_far` is for a model that has started plain."""
         from sooner._boost import boost
         from sooner.distributed.collectives import is_distributed
         from sooner.optim.aliases import alias_of
@@ -90,7 +114,7 @@ class Session:
                     options = _only_safe(options)
                 elif not is_distributed():
                     optimizers = list(map(alias_of, optimizers))
-                self.follow(name, boost(model, list(optimizers), **options))
+                self.follow(name, boost(model, list(optimizers), **options), so_far)
 
     def _without_optimizer(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
         if (safe := _only_safe(options))["skip"] != list(options.get("skip", ())):
@@ -129,14 +153,14 @@ class Session:
             reason = str(error) if isinstance(error, ConfigError) else summarize(error)
             self.leave_alone(name, reason)
 
-    def follow(self, name: str, run: "Run") -> None:
+    def follow(self, name: str, run: "Run", so_far: Outcome | None = None) -> None:
         from sooner.run import runtime_behind
 
         runtime = runtime_behind(run)
         weights = {id(weight): weight for weight in runtime.run_state.network.parameters()}
         self._boosted.update(weights)
         runtime.cleanup.callback(self._note_release, weights, runtime.run_state)
-        self.journal.follow(name, run)
+        self.journal.follow(name, run, so_far)
 
     def _note_release(self, weights: dict[int, nn.Parameter], run_state: "RunState") -> None:
         if not (run_state.pretrained and run_state.pretrained[0]):

@@ -1,0 +1,31 @@
+"""Tells the models whose plan would cost more than a short run of theirs could gain."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+# A plan takes some 20 ms, and saves such a model about 0.1 ms an update.
+PLAIN_UPDATES = 256
+_MOST_PARAMETERS, _MOST_PRODUCTS = 200_000, 20_000_000
+_DENSE = (nn.Linear, nn.LayerNorm, nn.BatchNorm1d, nn.PReLU)
+
+
+def is_tiny(model: nn.Module, inputs: Iterable[Any]) -> bool:
+    """Only dense networks count, since level "fast" would change any other from its first update.
+
+    The answer follows from the model and its batch alone, so a sweep's trials are treated alike.
+    """
+    layers = [m for m in model.modules() if next(m.parameters(recurse=False), None) is not None]
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    first = next((layer for layer in layers if isinstance(layer, nn.Linear)), None)
+    if first is None or not tensors or not all(isinstance(layer, _DENSE) for layer in layers):
+        return False
+    weights = list(model.parameters())
+    # Sequences may meet attention that is built from linear layers.
+    if any(map(is_lazy, weights)) or any(t.dim() == 3 or t.is_nested for t in tensors):
+        return False
+    parameters = sum(weight.numel() for weight in weights)
+    rows = max(tensor.numel() for tensor in tensors) / max(1, first.in_features)
+    return parameters <= _MOST_PARAMETERS and parameters * rows <= _MOST_PRODUCTS
