@@ -39,15 +39,16 @@ class OneDnn(Transform):
             return self.off("torch's setting for it would also round products on the GPU")
         if not SWITCH.is_held and not cpu_matmul_is_default():
             return self.off("you have set the precision of float32 products yourself")
-        if reason := _inexactness():
-            return self.off(reason)
         matrices = {op: p for op, p in profile.products.items() if op.name not in CONVOLUTION_NAMES}
         in_float32 = [p for op, p in matrices.items() if not profile.runs_in_16_bits(op)]
         self._is_in_updates = self.use != AUTO or _pays(in_float32)
+        if self.must_pay and not (self._is_in_updates or _pays(matrices.values())):
+            return self.off("the model has no matrix products that are large enough")
+        # Only now, since other threads' products meet the setting while this is measured.
+        if reason := _inexactness():
+            return self.off(reason)
         if not self.must_pay:
             return Choice(True)
-        if not (self._is_in_updates or _pays(matrices.values())):
-            return self.off("the model has no matrix products that are large enough")
         where = "in training and evaluation" if self._is_in_updates else "in evaluation"
         # There, torch's default library leaves AVX-512 unused.
         is_amd = any(word in cpu_name() for word in ("AMD", "EPYC", "Ryzen"))
