@@ -139,7 +139,7 @@ def test_what_cannot_or_need_not_be_boosted_trains_as_it_is():
         run = sooner.boost(own, optimizer := sgd(own), example=torch.ones(4, 2))
         train(own, optimizer)
         parallel = nn.DataParallel(named("Inner"))
-        parallel.device_ids, parallel.forward = [0, 1], parallel.module
+        vars(parallel).update(device_ids=[0, 1], forward=parallel.module)
         train(parallel, sgd(parallel))
         whole = torch.compile(named("Whole"), fullgraph=True, backend="eager")
         train(whole, sgd(whole))
