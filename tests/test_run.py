@@ -111,6 +111,7 @@ def test_each_trained_model_is_boosted_and_its_errors_look_as_under_python():
         gc.collect()
         print(reference(), "forward" in vars(teacher), "forward" in vars(average))
         torch.save([agent, agent.state_dict()], "saved.pt")
+        train(last := named("Last"), until_the_end := sgd(last), 2)
         print(b"sooner" in open("saved.pt", "rb").read(), torch.rand(()))
         for mistake in ([torch.ones(4, 3)], [1, 2]):
             try:
@@ -123,7 +124,7 @@ def test_each_trained_model_is_boosted_and_its_errors_look_as_under_python():
     assert plain.stderr.count("Traceback") == 2
     lines = ours.stderr.removeprefix(plain.stderr).splitlines()
     headings = [line for line in lines if not line.startswith(" ")]
-    assert headings == ["sooner boosted Encoder and Decoder, Agent, Student, Dropped:"]
+    assert headings == ["sooner boosted Encoder and Decoder, Agent, Student, 2 more:"]
 
 
 def test_a_crash_ends_as_under_python():

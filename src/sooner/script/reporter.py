@@ -1,5 +1,6 @@
 """Follows one boosted model, and hands in what became of it when the script drops it."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,9 @@ class Reporter:
     A model and its run hold each other. So where the run has only aliases of the optimizers, it
     ends when the script drops those, and the model is then freed as soon as it is in plain PyTorch.
     """
+
+    # By then the summary is out, and modules are being taken apart.
+    _is_too_late = staticmethod(sys.is_finalizing)
 
     def __init__(
         self,
@@ -42,6 +46,8 @@ class Reporter:
         ]
 
     def _after_drop(self, reference: Any) -> None:
+        if self._is_too_late():
+            return
         is_last = not any(optimizer() for optimizer in self._optimizers)
         # An optimizer that the loop has built since has joined the run.
         has_successor = len(self.runtime.run_state.optimizers) > len(self._optimizers)
@@ -71,7 +77,7 @@ class Reporter:
         self._earlier, self.plain_updates = self.run.updates, 0
 
     def finish(self) -> None:
-        if not self.is_finished:
+        if not (self.is_finished or self._is_too_late()):
             self.is_finished, self._optimizers = True, []
             self._hand_in(self)
 
