@@ -219,7 +219,8 @@ def test_a_tiny_model_starts_plain_whatever_its_place_in_a_sweep():
     assert result.stdout.split() == ["False", "False", "True", "False"]
     networks = [(n.copies, n.updates, bool(n.applied)) for n in records()[0].networks]
     assert networks == [(1, 260, True), (3, 256, False)]
-    assert sooner_run("--report", "train.py").stdout.split() == ["True"] * 4
+    for options in (["--report"], ["--level", "fast"]):
+        assert sooner_run(*options, "train.py").stdout.split() == ["True"] * 4
 
 
 def test_networks_are_found_without_a_look_at_the_heap():

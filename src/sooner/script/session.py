@@ -67,7 +67,7 @@ class Session:
         has_options = (
             settings.full_report or self.find_length or settings.options.keys() - {"level"}
         )
-        if has_options or level not in ("safe", "fast") or not is_tiny(model, inputs):
+        if has_options or level != "safe" or not is_tiny(model, inputs):
             return False
         is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         is_wrapped = "forward" in vars(model) or isinstance(model, nn.DataParallel)
@@ -76,8 +76,8 @@ class Session:
     def outcome_without_plan(self, model: nn.Module) -> Outcome:
         self.journal.begin()
         self.meter.start()
-        level, parameters = self.options.get("level", "safe"), map(Tensor.numel, model.parameters())
-        return Outcome(name_of(model), level=level, parameters=sum(parameters), has_plan=False)
+        parameters = sum(map(Tensor.numel, model.parameters()))
+        return Outcome(name_of(model), level="safe", parameters=parameters, has_plan=False)
 
     def boost(
         self, model: nn.Module, optimizers: Sequence[Optimizer], so_far: Outcome | None = None

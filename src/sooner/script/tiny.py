@@ -13,7 +13,7 @@ _DENSE = (nn.Linear, nn.LayerNorm, nn.BatchNorm1d, nn.PReLU)
 
 
 def is_tiny(model: nn.Module, inputs: Iterable[Any]) -> bool:
-    """Only dense networks count, since level "fast" would change any other from its first update.
+    """Only dense networks count, since only their work follows from their weights and batch.
 
     The answer follows from the model and its batch alone, so a sweep's trials are treated alike.
     """
