@@ -6,7 +6,8 @@ import pytest
 import simulated
 import torch
 import torch.nn.functional as F
-from contract import Loop, batch
+from contract import Loop, batch, use_cheap_compiler
+from scripted import Loop as Scripted
 from scripted import wide_mlp
 from support import assert_same, pinned, sgd, weights_of
 from torch import nn
@@ -211,3 +212,28 @@ def test_an_overflow_in_float16_never_reaches_the_weights(build):
     train(model, optimizer, x, 2)
     assert all(weight.isfinite().all() for weight in model.parameters())
     assert "a number left its range" in run.report()
+
+
+@pytest.mark.parametrize(("length", "start"), [(200, 13), (None, 88)])
+def test_compilation_is_tried_once_it_can_repay_and_in_the_chosen_precision(
+    monkeypatch, length, start
+):
+    """About 22 s of compiling, and updates of 1 s. A CPU would ask for 220 of them."""
+    use_cheap_compiler(monkeypatch.setattr)
+    loop = Scripted(wide_mlp().cuda(), m.Bfloat16("untimed"), m.Compile(), total_steps=length)
+    loop.script(monkeypatch.setattr, lambda on: 0.5 if "compile" in on else 1.0)
+    history = loop.train(torch.randn(8, 16, device="cuda"), start + 5).history
+    compiled = [index for index, on in enumerate(history) if "compile" in on]
+    assert compiled[0] == pytest.approx(start, abs=4)
+    assert all("bfloat16" in history[index] for index in compiled)
+
+
+def test_a_device_without_events_is_timed_by_the_hosts_clock(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("cuda backend doesn't support events.")
+
+    monkeypatch.setattr(torch, "Event", refuse)
+    model = wide_mlp().cuda()
+    run = sooner.boost(model, optimizer := sgd(model), config={"bfloat16": UNTIMED})
+    train(model, optimizer, torch.randn(8, 16, device="cuda"), 34)
+    assert "bfloat16" in run.applied

@@ -39,14 +39,26 @@ def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def _event_on(device: torch.device) -> torch.Event | None:
+    """It follows the work so far. A device without events, like the CPU, has done that work."""
+    if device.type == "cpu":
+        return None
+    try:
+        event = torch.Event(device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(device))
+    except RuntimeError as error:
+        if "support events" not in str(error):
+            raise
+        return None
+    return event
+
+
 class Reading:
     """Numbers on their way to the host. Taking them waits only if they have not arrived yet."""
 
     def __init__(self, numbers: torch.Tensor) -> None:
-        self._numbers, self._arrival = numbers.to("cpu", non_blocking=True), None
-        if not numbers.is_cpu:
-            self._arrival = torch.Event(numbers.device)
-            self._arrival.record(torch.accelerator.current_stream(numbers.device))
+        self._numbers = numbers.to("cpu", non_blocking=True)
+        self._arrival = _event_on(numbers.device)
 
     def take(self) -> Any:
         if self._arrival is not None and not self._arrival.query():
@@ -69,11 +81,8 @@ class Timer:
         self._start = self._end = self._mark()
 
     def _mark(self) -> "float | torch.Event":
-        if self._device.type == "cpu":
-            return time.perf_counter()
-        event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._device))
-        return event
+        event = _event_on(self._device)
+        return time.perf_counter() if event is None else event
 
     def stop(self) -> None:
         self._end = self._mark()
