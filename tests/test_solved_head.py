@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from padded import CLASSES, LOSSES, Tagger, padded_batch
-from support import assert_same, pinned, weights_of
+from support import assert_same, on_two_ranks, pinned, weights_of
 from torch import nn
 from torch.testing import assert_close
 
@@ -96,6 +96,25 @@ class Classifier(nn.Module):
     def forward(self, tokens):
         features = self.block(self.table(tokens))
         return self.head(features.mean(1) if self.pools else features)
+
+
+def _average_by_hand(rank):
+    torch.manual_seed(0)
+    model = Classifier()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    sooner.boost(model, optimizer, "fast", pretrained=True, total_steps=100)
+    torch.manual_seed(rank)
+    for _ in range(3):
+        F.cross_entropy(model(torch.randint(50, (32, 8))), torch.arange(32) % 20).backward()
+        for weight in (weight for weight in model.parameters() if weight.grad is not None):
+            torch.distributed.all_reduce(weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights_of(model)
+
+
+def test_workers_that_average_their_gradients_by_hand_stay_equal(tmp_path):
+    assert_same(*on_two_ranks(_average_by_hand, tmp_path))
 
 
 def with_trained_head():

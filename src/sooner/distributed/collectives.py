@@ -22,6 +22,10 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def has_other_ranks() -> bool:
+    return is_distributed() and dist.get_world_size() > 1
+
+
 def is_first_rank() -> bool:
     return not is_distributed() or dist.get_rank() == 0
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim import SGD, Adam
 
-from sooner.distributed.collectives import Collectives, gathered
+from sooner.distributed.collectives import Collectives, gathered, has_other_ranks
 from sooner.methods.fewer_steps.hidden_weights import NO_HIDDEN_WEIGHT, hidden_weights, step_flops
 from sooner.optim.optimizers import innermost
 from sooner.profile.architectures import Architecture
@@ -25,6 +25,8 @@ _SMALL_BATCH_INTERVAL, _LEAST_UPDATES_FOR_INTERVAL = 4, 400
 _LEAST_UPDATES = 50
 _OTHER_MODEL = "it has shown a gain in convolutional networks and transformers only"
 _OTHER_LOSS = "it has shown no gain with this kind of loss"
+# The loop may average gradients by itself, and its replicas would then drift apart.
+_OWN_AVERAGING = "without DDP or FSDP2, each worker would decide from its own batches"
 
 
 class Survey:
@@ -76,6 +78,8 @@ class Survey:
     def reason_against_batches(
         self, batches: Sequence[Batch], ranks: Collectives | None
     ) -> str | None:
+        if self._context.collectives is None and has_other_ranks():
+            return _OWN_AVERAGING
         passes = sum(batch.size for batch in batches) / self._batch.size
         is_known = bool(self._objectives) and self._objectives <= self._known_objectives()
         self._objectives.clear()
