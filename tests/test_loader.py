@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -25,6 +26,7 @@ from sooner.data.epoch import Epoch
 from sooner.data.inputs import Inputs
 from sooner.data.pace import Times, workers_that_pay
 from sooner.errors import SoonerWarning
+from sooner.hardware import devices
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are workers added")
 
@@ -284,8 +286,20 @@ def test_the_users_own_dataset_and_workers_are_left_alone(section, workers, pers
         return train(DataLoader(data, 4, shuffle=True, **options), section, edit=edit)
 
     assert_same(run(None), run(section))
-    gc.collect()  # which ends persistent workers
     assert ("workers of its own" if workers else "Records is not known") in train.detail
+
+
+def test_persistent_workers_end_with_their_loader_while_the_run_lives():
+    loader = DataLoader(Records(), 4, num_workers=1, persistent_workers=True)
+    model, dropped = torch.nn.Linear(1, 1), weakref.ref(loader)
+    run = sooner.boost(model, optimizer := sgd(model), loader=loader, epochs=1)
+    for _ in loader:
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    del loader
+    assert dropped() is None
+    assert "workers of its own" in run.report()
+    run.remove()
 
 
 def test_one_unknown_part_is_enough_and_the_report_names_it(folder, vision, taken):
@@ -384,9 +398,9 @@ def test_a_worker_that_dies_or_hangs_loses_no_batch(
 
 def test_workers_stay_within_the_free_memory(folder, taken, monkeypatch):
     own = psutil.Process().memory_info()
-    monkeypatch.setattr(capacity, "free_memory", lambda: own.rss - own.shared + (4 << 30))
+    monkeypatch.setattr(capacity, "free_memory", lambda _: own.rss - own.shared + (4 << 30))
     assert (capacity.workers_that_fit(200 << 20), capacity.workers_that_fit(1 << 30)) == (2, 0)
-    monkeypatch.setattr(capacity, "free_memory", lambda: 1 << 20)
+    monkeypatch.setattr(capacity, "free_memory", lambda _: 1 << 20)
     train(DataLoader(folder(), 4), UNTIMED, epochs=1)
     assert not taken
     assert "too little memory" in train.detail
@@ -397,7 +411,8 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
-    assert (capacity.cores_of_this_rank(), capacity.free_memory()) == (1, 600)
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    assert (capacity.cores_of_this_rank(), devices.free_memory(torch.device("cpu"))) == (1, 600)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import psutil
+import torch
 
 from sooner.data.workers import ITEMS_IN_FLIGHT
+from sooner.hardware.devices import free_memory
 
 _CGROUP = Path("/sys/fs/cgroup")
 # The pages of the parent that a worker comes to copy, and its samples before they are collated.
@@ -26,18 +28,10 @@ def cores_of_this_rank() -> int:
     return max(1, cores // _ranks())
 
 
-def free_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
-    return free // _ranks()
-
-
 def workers_that_fit(batch_bytes: int) -> int:
     """In half of what is free once the loop has rewritten, and so copied, all of its own pages."""
     memory = psutil.Process().memory_info()
-    spare = free_memory() - (memory.rss - getattr(memory, "shared", 0))
+    free = free_memory(torch.device("cpu")) // _ranks()
+    spare = free - (memory.rss - getattr(memory, "shared", 0))
     each = _WORKER_BYTES + (ITEMS_IN_FLIGHT + _COLLATING_BATCHES) * batch_bytes
     return max(0, int(spare // (2 * each)))

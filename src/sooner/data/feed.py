@@ -64,21 +64,23 @@ class Feed:
     def of(cls, loader: DataLoader[Any], options: Options) -> Iterator["Feed"]:
         feed = _feeds[loader] = _feeds.get(loader) or cls(loader, options)
         feed.options, feed._users = options, feed._users + 1
+        del loader  # this frame lasts as long as the run
         try:
             yield feed
         finally:
             feed._users -= 1
             if not feed._users:
-                _feeds.pop(loader, None)
-                feed._close(loader)
+                feed._close()
 
-    def _close(self, loader: DataLoader[Any]) -> None:
+    def _close(self) -> None:
         self._unwatch()
         self._verdict = "the run was removed"
         for epoch in self._epochs:
             epoch.stop_workers()
-        if (kept := kept_iterator(loader)) is not None:
-            LoaderIterator(kept).route(None)
+        if (loader := self._loader()) is not None:
+            _feeds.pop(loader, None)
+            if (kept := kept_iterator(loader)) is not None:
+                LoaderIterator(kept).route(None)
 
     def adopt(self, running: Any) -> None:
         loader, iterator = self._loader(), LoaderIterator(running)

@@ -28,7 +28,7 @@ def note_iterators() -> None:
         iterator = begin(loader)
         # A persistent loader holds its iterator, so the entry would keep both alive.
         _iterators.pop(iterator, None)
-        _iterators[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
+        _iterators[iterator] = reference_to(loader)
         return iterator
 
     DataLoader.__iter__ = noting  # type: ignore[method-assign]
@@ -40,6 +40,13 @@ def inner_loader(loader: Any) -> Any:
     return inner[0] if len(inner) == 1 else loader
 
 
+def reference_to(loader: Any) -> Callable[[], Any]:
+    """Weak for persistent workers: the collector would end them late, and wait 5 s for each."""
+    inner = inner_loader(loader)
+    is_persistent = isinstance(inner, DataLoader) and inner.persistent_workers
+    return weakref.ref(loader) if is_persistent else lambda: loader
+
+
 def newest_iterator() -> tuple[DataLoader[Any], Any] | None:
     """With its loader. In a training pass, that is where the batch came from."""
     return next(((loader(), found) for found, loader in reversed(list(_iterators.items()))), None)
@@ -49,7 +56,8 @@ class Follower:
     """Knows the iterator that is going through one loader, which torch does not."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader = loader = inner_loader(loader)
+        loader = inner_loader(loader)
+        self._loader = reference_to(loader)
         self._is_known = isinstance(loader, DataLoader) and not has_own_iterator(loader)
         made: deque[weakref.ref[Any]] = deque(maxlen=1)
         self._made = made
@@ -58,9 +66,9 @@ class Follower:
             weakref.finalize(self, undo)
 
     def iterator(self) -> Any:
-        if not self._is_known:
+        if not self._is_known or (own := self._loader()) is None:
             return None
         loader, newest = newest_iterator() or (None, None)
-        if loader is self._loader:
+        if loader is own:
             return newest
-        return self._made[0]() if self._made else kept_iterator(self._loader)
+        return self._made[0]() if self._made else kept_iterator(own)

@@ -11,9 +11,12 @@ import torch
 from sooner._torch_private import onednn_runs_bfloat16
 from sooner._versions import cpu_has_bfloat16, cpu_name
 
-# For versions 2 and 1 of Linux's control groups: the limit, and the statistic that counts for it.
+# For versions 2 and 1 of Linux's control groups: the limit, and what cannot be reclaimed of it.
 _CGROUP = Path("/sys/fs/cgroup")
-_MEMORY_LIMITS = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}
+_MEMORY_LIMITS = {
+    "memory.max": ("anon", "shmem"),
+    "memory/memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
 
 
 def device_name(device: torch.device) -> str:
@@ -113,4 +116,5 @@ def _room_in_container() -> Iterator[int]:
         path = _CGROUP / name
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             words = path.with_name("memory.stat").read_text().split()
-            yield int(limit) - int(dict(zip(words[::2], words[1::2], strict=True)).get(used, 0))
+            statistics = dict(zip(words[::2], words[1::2], strict=True))
+            yield int(limit) - sum(int(statistics.get(kind, 0)) for kind in used)

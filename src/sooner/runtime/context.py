@@ -84,7 +84,7 @@ class Context:
     @property
     def loader(self) -> Any:
         """What the user passed as `loader`."""
-        return self._run_state.loader
+        return self._run_state.loader()
 
     @property
     def is_sharded(self) -> bool:

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from sooner._torch_private import active_ddp
+from sooner.data.live import reference_to
 from sooner.distributed.collectives import Collectives, is_distributed
 from sooner.distributed.ranks import Ranks, collectives_of, require_same
 from sooner.distributed.reducer import GradientReducer
@@ -97,7 +98,7 @@ class Runtime:
             Wrappers(model),
             seed=seed,
             example=example,
-            loader=loader,
+            loader=reference_to(loader),
             is_sharded=bool(sharded),
             is_compiled_by_user=is_compiled,
             pretrained=None if pretrained is None else (pretrained, "as you said"),

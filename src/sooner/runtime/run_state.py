@@ -1,6 +1,7 @@
 """What the runtime is attached to. Its parts share this; methods see it through a `Context`."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,9 +30,9 @@ class RunState:
     keeper: BudgetKeeper
     ranks: Ranks
     wrappers: Wrappers
+    loader: Callable[[], Any]
     seed: int = 0
     example: Any = None
-    loader: Any = None
     is_sharded: bool = False
     is_compiled_by_user: bool = False
     # Whether the run began with trained weights, and why. Later, any model looks trained.

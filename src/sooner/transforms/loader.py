@@ -58,13 +58,14 @@ class Loader(Method):
         self._updates = self._first_batches = 0
         self._reported: object = None
         # The script's loader shows itself once the loop is going through it.
-        self._given = live.inner_loader(self.context.loader)
+        given = live.inner_loader(self.context.loader)
+        self._given = live.reference_to(given)
         self._is_looking = live.is_noting() and bool(self.use)
         self.detail = "waits for the first batches"
         if not self.use:
             self.applied, self.detail = False, "turned off"
-        elif self._given is not None:
-            self._attach(self._given)
+        elif given is not None:
+            self._attach(given)
         elif not self._is_looking:
             self.advice = "if there is a DataLoader, pass it to boost as loader="
             self.stand_aside("boost was given no loader=")
@@ -100,9 +101,9 @@ class Loader(Method):
                 self.applied, self.detail = False, "the loop takes its batches from no DataLoader"
             return
         self._is_looking, (loader, iterator) = False, found
-        if self._given is None:
+        if (given := self._given()) is None:
             self._attach(loader)
-        if self.feed is not None and (self._given is None or self._given is loader):
+        if self.feed is not None and (given is None or given is loader):
             self.feed.adopt(iterator)
 
     def _report(self, feed: Feed) -> None:
