@@ -14,7 +14,7 @@ from sooner.methods import REGISTRY
 from sooner.shards import whole
 from sooner.transforms.base import Transform
 
-# `make gpu` sets it, for the contract suite and test_device.py.
+# `make gpu` and the simulated device set it, for the contract suite and tests/gpu.
 DEVICE = os.environ.get("SOONER_TEST_DEVICE", "cpu")
 AUTOTUNED = [kind for kind in REGISTRY.values() if issubclass(kind, Transform)]
 SLOW_IMPORTS = [

@@ -22,7 +22,7 @@ from benchmarks.harness import Results
 
 
 @pytest.mark.skipif(bool(reason := simulated.why_unavailable()), reason=str(reason))
-def test_the_toy_run_measures_everything(tmp_path):
+def test_the_toy_run_measures_everything(tmp_path, cache_folder):
     out = tmp_path / "gpu.json"
     arguments = f"--toy --minutes 60 --out {out}"  # a busy machine must not fail it
     words = ["make", "gpu", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
@@ -35,6 +35,7 @@ def test_the_toy_run_measures_everything(tmp_path):
     assert all(found[f"step/{name}/{arm}"]["seconds"] > 0 for name in WORKLOADS for arm in ARMS)
     assert {key.split("/")[1] for key in found if "quality" in key} == {"plain", "expert", "fast"}
     assert all(f"| {name} |" in done.stdout for name in WORKLOADS)
+    assert not list(cache_folder.iterdir())
 
 
 def _job(fate):

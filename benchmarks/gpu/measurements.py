@@ -89,7 +89,9 @@ class Trainer:
 def _is_tuning(run: sooner.Run | None) -> bool:
     if run is None or run.updates >= _MOST_TUNING_STEPS:
         return False
-    return not run._runtime.tuner.is_settled
+    tuner = run._runtime.tuner
+    # A compilation that is due in the next update has not unsettled it yet.
+    return not (tuner.is_settled and tuner.idle_updates)
 
 
 @contextlib.contextmanager
@@ -118,6 +120,14 @@ def _own_turn(lock: Path) -> Iterator[None]:
             give()
 
 
+@contextlib.contextmanager
+def _empty_caches(*variables: str) -> Iterator[None]:
+    """For the rest of this process, which serves one job."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ.update({variable: f"{folder}/{variable}" for variable in variables})
+        yield
+
+
 def step_time(name: str, arm: str, setting: Setting, lock: Path) -> Iterator[dict[str, Any]]:
     """Gets ready, and then times steady steps. The host runs ahead, as in a real loop."""
     torch.manual_seed(0)
@@ -136,7 +146,8 @@ def step_time(name: str, arm: str, setting: Setting, lock: Path) -> Iterator[dic
         losses = [trainer.step(*batch) for batch in itertools.islice(batches, count)]
         return (clock(device) - began) / count, losses[-1]
 
-    with _own_turn(lock):
+    # Timings that another arm has stored must not decide for this one.
+    with _own_turn(lock), _empty_caches("SOONER_CACHE_DIR"):
         one_round()
         while _is_tuning(trainer.run):
             one_round()
@@ -156,7 +167,7 @@ def step_time(name: str, arm: str, setting: Setting, lock: Path) -> Iterator[dic
 
 
 def whole_run(arm: str, steps: int, images: Path, setting: Setting) -> Iterator[dict[str, Any]]:
-    """ResNet-20, with its schedule fitted to `steps`. Compilation counts, from an empty cache."""
+    """ResNet-20, with its schedule fitted to `steps`. Tuning counts, from empty caches."""
     yield {}
     splits = torch.load(images, weights_only=True)
     train = Split(*(tensor.to(setting.device) for tensor in splits["train"]))
@@ -164,8 +175,7 @@ def whole_run(arm: str, steps: int, images: Path, setting: Setting) -> Iterator[
     torch.manual_seed(0)
     model = ResNet((2,)) if setting.toy else ResNet()
     batches = training.batches(train, 4 if setting.toy else 128, seed=0)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    with _empty_caches("SOONER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         start = clock(setting.device)
         workload = Workload(model, [], training.make_optimizer, 0.2)
         trainer = Trainer(workload, arm, setting, total_steps=steps)
