@@ -13,6 +13,8 @@ from torch.nn.modules.module import (
 )
 from torch.optim import Optimizer
 
+_WRAPPERS = ("DistributedDataParallel", "OptimizedModule", "_FabricModule")
+
 
 class _Built:
     """The modules that have a weight or a child, since a module does not know its parents."""
@@ -91,7 +93,7 @@ class Networks(nn.ModuleList):
 def name_of(model: nn.Module) -> str:
     if isinstance(model, Networks):
         return " and ".join(map(name_of, model))
-    is_wrapper = type(model).__name__ in ("DistributedDataParallel", "OptimizedModule")
+    is_wrapper = type(model).__name__ in _WRAPPERS
     return name_of(next(model.children())) if is_wrapper else type(model).__name__
 
 
