@@ -70,6 +70,7 @@ class Tuner:
         self._sizes: dict[EntryPoint, int] = {}
         self._inputs = Inputs()
         self._recorders: list[Recorder] = []
+        self._to_record_again: set[EntryPoint] = set()
         self._gradients = OutputGradients()
         self._profile: Profile | None = None
         self._failure, self._creates_graph = "", False
@@ -137,7 +138,7 @@ class Tuner:
 
     def before_pass(self, dry_run: DryRun, *, may_record: bool) -> Around | None:
         known_size = self._sizes.get(dry_run.entry)
-        if known_size is not None:
+        if known_size is not None and dry_run.entry not in self._to_record_again:
             # The first pass may have been a stray one, such as a check of the shapes.
             is_open = not self._age and self._context.collectives is None
             if not is_open or dry_run.batch.size < known_size * OTHER_SIZE:
@@ -172,6 +173,7 @@ class Tuner:
             given = dry_run.inputs.args, dry_run.inputs.kwargs
             self._inputs = Inputs(*map_tensors(_without_graph, given))
         self._sizes[dry_run.entry] = dry_run.batch.size
+        self._to_record_again.discard(dry_run.entry)
         if trace is None and self._retries < _MOST_RETRIES and self._context.collectives is None:
             self._retries += 1  # the batch may be at fault, as one that is too large is
             del self._sizes[dry_run.entry]
@@ -271,11 +273,16 @@ class Tuner:
                 self._search.start(profile)
 
     def _new_profile(self) -> Profile:
+        is_first_record = self._profile is None and bool(self._recorders)
         while self._recorders:
             self._recorders.pop().note_survivors()
         trace = functools.reduce(operator.or_, self._traces.values())
         profile = Profile(self._context.model, trace, self._inputs, self._hooks.hooked)
-        self._gradients.end_update()
+        is_stray = not self._gradients.end_update() and is_first_record
+        if is_stray and self._context.collectives is None:
+            # While the loop holds a loss without a backward pass, all its activations look kept.
+            kept = (entry for entry, t in self._traces.items() if any(op.is_kept for op in t.ops))
+            self._to_record_again = set(kept)
         profile.gradients = next(iter(self._gradients.take()), None)
         profile.creates_graph = self._creates_graph
         profile.weight = None if self._context.is_sharded else Tensor.detach
