@@ -66,7 +66,7 @@ IDLE = {
     "cudnn_autotune",
     *("loader", "frozen_weights", "frozen_prefix", "kept_activations"),
     *("dead_rows", "adapters", "embedding_tables"),
-    *(("allocator",) if DEVICE == "cuda" else ("tf32", "cuda_graphs")),
+    *(("tf32", "cuda_graphs") if DEVICE == "cpu" else ("allocator", "dropout", "im2col", "onednn")),
 }
 
 

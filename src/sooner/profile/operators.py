@@ -11,7 +11,10 @@ _IN_PLACE |= {"iand", "ior", "ixor", "ilshift", "irshift"}
 # What tells nothing of a tensor's dtype, values or strides.
 SHAPE_READERS = {"shape", "size", "dim", "ndim", "ndimension", "numel", "len", "device", "is_cuda"}
 SHAPE_READERS |= {
+    "get_device",
     "is_cpu",
+    "is_mps",
+    "is_xpu",
     "is_nested",
     "is_sparse",
     "layout",
