@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sooner.functional.dropout import dropout
+
 # Both are multiples of the head width, which ties the scores' memory to that of the inputs.
 _LONGEST_STORED = 8
 _ROWS_PER_BLOCK = 4
@@ -74,6 +76,7 @@ def _attend(
         scores = scores + mask.to(scores.dtype).clamp(min=lowest)
     weights = scores.softmax(-1)
     if dropout_p:
-        weights = F.dropout(weights, dropout_p)
+        is_cheap = weights.is_cpu and not torch.compiler.is_compiling()
+        weights = (dropout if is_cheap else F.dropout)(weights, dropout_p)
     mixed = weights @ value
     return mixed if sees_a_key is None else mixed * sees_a_key
