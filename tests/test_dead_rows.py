@@ -32,7 +32,7 @@ from torch.testing import assert_close
 
 import sooner
 from benchmarks.fine_tuning.counts import multiplications, products
-from sooner.methods import Compile, DeadRows
+from sooner.methods import Attention, Compile, DeadRows, FrozenWeights
 from sooner.profile.pytree import tensors_in
 from sooner.profile.trace import nodes_behind
 from sooner.transforms.folding import sweep
@@ -289,6 +289,39 @@ def test_a_pass_with_weights_that_are_swapped_in_keeps_those(is_frozen):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("case", ["shared", "NumPy's", "no room"])
+def test_frozen_weights_that_are_overwritten_later_change_no_output(case, monkeypatch):
+    if case == "no room":
+        monkeypatch.setattr("sooner.transforms.dead_rows.free_memory", lambda device: 0)
+    batch, results = padded_batch(), []
+    for loop in both(States()):
+        weights = list(loop.model.layers.requires_grad_(False).parameters())
+        views = [w.numpy() if case == "NumPy's" else w.data for w in weights]
+        loop.model.tokens.requires_grad_(True)
+        loop.model.layers[0].norm.bias.requires_grad_(case == "no room")
+        output = loop.model(*batch[:2])
+        for view in views:
+            view *= 2
+        results.append(output.detach().cumsum(1))
+    assert_close(*results)
+    assert loop.run._runtime.pipeline.techniques[0]._folder.has_acted
+
+
+def test_a_waiting_output_does_not_keep_an_old_cast_alive():
+    batch, results = padded_batch(), []
+    for methods in ([], [DeadRows(True), FrozenWeights(True)]):
+        torch.manual_seed(0)
+        loop = Loop(States(), *methods, prepare=lambda model: model.requires_grad_(False))
+        for is_lowered in (True, False, True):
+            with torch.autocast("cpu", enabled=is_lowered):
+                loop.model.tokens.requires_grad_(True)
+                output = loop.model(*batch[:2])
+            if is_lowered:
+                loop.model.layers[1].out.weight.data.neg_()
+        results.append(output[batch[1]])
+    assert_close(*results, atol=0.05, rtol=0.05)
+
+
 def test_old_log_probabilities_are_those_of_their_own_time():
     def log_probs(model, tokens, live):
         return model(tokens, live).log_softmax(-1).gather(-1, tokens[..., None]).squeeze(-1)
@@ -455,6 +488,42 @@ def test_a_loss_that_the_loop_keeps_holds_no_copy_of_the_weights():
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("first", ["with gradients", "without"])
+@pytest.mark.parametrize("second", ["with gradients", "without"])
+def test_a_pass_from_the_same_random_state_gets_the_same_dropout(first, second):
+    loop = Loop(Transformer(p=0.3).double(), DeadRows(True), Attention("matmul"))
+    loop.step(0)
+    for loss in ("tokens", "everything", "tokens"):  # the second changes the loop's habits
+        batch, outputs = padded_batch(), []
+        state = torch.get_rng_state()
+        for mode in (first, second):
+            torch.set_rng_state(state)
+            with torch.set_grad_enabled(mode == "with gradients"):
+                output = loop.model(*batch[:2])
+                outputs.append(output[batch[1]] + 0)
+                LOSSES[loss](output, *batch[1:])
+        assert_close(*outputs)
+    assert "of the last batch's rows ran" in loop.detail
+
+
+def test_a_gradient_cache_repeats_its_passes_inside_the_backward_pass():
+    loop = Loop(States(p=0.3).double(), DeadRows(True), Attention("matmul"))
+    loop.step(0, "mean")
+    batch, state, repeated = padded_batch(), torch.get_rng_state(), []
+    with torch.no_grad():
+        cached = loop.model(*batch[:2]) + 0
+
+    @torch.enable_grad()
+    def repeat(gradient):
+        torch.set_rng_state(state)
+        repeated.append(loop.model(*batch[:2]))
+        repeated[0].backward(gradient)
+
+    cached.requires_grad_().register_hook(repeat)
+    cached.sum().backward()
+    assert_close(repeated[0], cached)
 
 
 def test_a_resumed_run_draws_the_same_dropout_masks():

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import sooner
 from benchmarks.fine_tuning import exactness
 from benchmarks.peers import import_peer
 from sooner import ft, integrations
+from sooner.transforms.folding import examiner
 
 lightning, transformers, peft = map(import_peer, ("lightning", "transformers", "peft"))
 
@@ -202,6 +204,12 @@ def test_less_backward_work_and_fewer_casts_change_nothing(train, tmp_path):
     for (plain, _), (ours, applied) in ranks:
         assert set(BACKWARD_SAVERS) <= set(applied)
         assert_same(ours, plain)
+
+
+def test_blocks_that_differ_only_in_their_index_are_examined_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(examiner, "examine", spy := mock.Mock(wraps=examiner.examine))
+    by_hand(pinned(dead_rows="untimed"), tmp_path)
+    assert spy.call_count == 1
 
 
 def test_generate_is_unchanged(tmp_path):

@@ -451,9 +451,9 @@ def attributes_without_hooks(module: nn.Module) -> dict[str, Any]:
     return attributes
 
 
-def mark_unchanged(tensor: torch.Tensor) -> None:
-    """Makes its memory copy-on-write. No copy is ever made, since the clone is dropped."""
-    torch._lazy_clone(tensor)
+def mark_unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes its memory copy-on-write. A copy is made only if the returned clone is still held."""
+    return torch._lazy_clone(tensor)
 
 
 def is_unchanged(tensor: torch.Tensor) -> bool:

@@ -39,7 +39,10 @@ class DeadRows(Transform):
     def set_up(self) -> None:
         super().set_up()
         # They outlast a plan, and a checkpoint holds them, since dropout's masks depend on them.
-        self._habits = {mode: Habits() for mode in itertools.product((False, True), repeat=2)}
+        self._habits = {
+            mode: Habits(keeps_masks=not mode[1])
+            for mode in itertools.product((False, True), repeat=2)
+        }
 
     def choose(self, profile: Profile) -> Choice:
         if self.context.is_compiled_by_user:

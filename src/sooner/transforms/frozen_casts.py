@@ -1,4 +1,7 @@
-"""The 16-bit copies of frozen weights, for whichever transform runs their products."""
+"""Copies of frozen weights, which are made again only after a write.
+
+Any write to a weight's memory, also through `.data`, takes torch's copy-on-write mark away.
+"""
 
 import weakref
 from typing import Any
@@ -10,21 +13,21 @@ from sooner._torch_private import is_unchanged, mark_unchanged
 
 
 class Casts:
-    """Weights get copies for as long as this is open. A copy is never written to."""
+    """Weights get 16-bit copies for as long as this is open. A copy is never written to."""
 
     def __init__(self, weights: list[Tensor]) -> None:
-        # By a weight's memory, which a copy does not outlive: what was cast, and the copy.
-        self.copies: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]]
-        self.copies, self._weights = weakref.WeakKeyDictionary(), weights
+        self._weights = weights
         _OWNERS.update(dict.fromkeys(map(id, weights), self))
 
     def close(self) -> None:
         for weight in self._weights:
             _OWNERS.pop(id(weight), None)
-        self.copies.clear()
+            _COPIES.pop(weight.untyped_storage(), None)
 
 
 _OWNERS: weakref.WeakValueDictionary[int, Casts] = weakref.WeakValueDictionary()
+# By a weight's memory, which a copy does not outlive: what was cast, and the copy.
+_COPIES: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def is_frozen(weight: Any) -> bool:
@@ -33,25 +36,35 @@ def is_frozen(weight: Any) -> bool:
     )
 
 
-def cast_of(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
-    """None for a weight that gets no copy. Without `dtype`, only a copy that exists already.
+def _shows_writes(memory: Any) -> bool:
+    """NumPy, a file or another process may write unseen."""
+    return bool(memory.resizable()) and not (memory.is_shared() and memory.device.type == "cpu")
 
-    Any write to the weight's memory, also through `.data`, takes its mark away.
-    """
-    if weight.requires_grad or (owner := _OWNERS.get(id(weight))) is None or not is_frozen(weight):
+
+def cast_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """None for a weight that gets no copy."""
+    if weight.requires_grad or id(weight) not in _OWNERS or not is_frozen(weight):
         return None
-    memory, view = (
-        weight.untyped_storage(),
-        (weight.shape, weight.stride(), weight.storage_offset()),
-    )
-    known, copy = owner.copies.get(memory, (None, None))
-    if copy is not None and known == view and dtype in (None, copy.dtype) and is_unchanged(weight):
+    memory = weight.untyped_storage()
+    view = weight.shape, weight.stride(), weight.storage_offset(), dtype
+    known, copy = _COPIES.get(memory, (None, None))
+    if known == view and is_unchanged(weight):
         return copy
-    # NumPy, a file or another process may write unseen.
-    if dtype is None or not memory.resizable() or (memory.is_shared() and weight.is_cpu):
+    if not _shows_writes(memory):
         return None
     with torch.inference_mode(False):
         copy = weight.to(dtype)
     mark_unchanged(weight)
-    owner.copies[memory] = view, copy
+    _COPIES[memory] = view, copy
     return copy
+
+
+def copy_on_write(weight: Tensor) -> Tensor | None:
+    """A copy that takes no memory until a write. None if the weight cannot have one."""
+    if weight.requires_grad or type(weight) not in (Tensor, nn.Parameter) or weight.is_sparse:
+        return None
+    if not is_unchanged(weight):
+        if not _shows_writes(memory := weight.untyped_storage()):
+            return None
+        _COPIES.pop(memory, None)  # the new mark would vouch for an old cast
+    return mark_unchanged(weight)

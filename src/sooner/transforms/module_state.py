@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 import types
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from sooner.transforms.stand_in import Modes
 _CONTAINERS = (dict, list, set)
 # A loop switches between a few states, such as training and evaluation with and without adapters.
 _REMEMBERED, _MOST_MISSES, _MISS = 6, 64, 4
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +36,10 @@ def _described(value: Any, numbers: list[int]) -> Any:
         return tuple([_described(item, numbers) for item in value])
     if type(value) is int:
         numbers.append(value)
-    is_setting = isinstance(value, bool | float | str | enum.Enum)
+    if type(value) is str:  # peft's layers keep their own path in the model
+        numbers += map(int, _INDEX.findall(value))
+        return _INDEX.sub("", value)
+    is_setting = isinstance(value, bool | float | enum.Enum)
     return value if is_setting else value.shape if isinstance(value, Tensor) else type(value)
 
 

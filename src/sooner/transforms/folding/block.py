@@ -105,6 +105,8 @@ class Block:
         signature = call.outline, tuple(kinds), memory, torch.is_grad_enabled()
         state = self._examiner.state()
         anatomy = self._examiner.anatomy(state, signature, call.outline, tensors, stream, memory)
+        if anatomy.is_random and current.habits.keeps_masks:
+            raise Unfoldable("the loop may repeat its dropout, after passes without gradients")
         layout = self._layout(current, call, state, anatomy)
         current.outcome.rows += layout.owners.size
         current.outcome.computed_rows += layout.owners.size

@@ -1,5 +1,7 @@
 """Wraps a model's pass, its embeddings and its blocks."""
 
+import copy
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from sooner._torch_private import (
     running_node_number,
 )
 from sooner.profile.pytree import tensors_in
+from sooner.profile.randomness import default_generators
 from sooner.transforms.folding.block import Block, Intercept
 from sooner.transforms.folding.examiner import Examiner, Findings
 from sooner.transforms.folding.head import Head, private_operands
@@ -23,6 +26,8 @@ from sooner.transforms.stand_in import StandIn
 
 # Each output that a loop collects holds a copy of the trained weights.
 _MOST_WAITING_PASSES = 8
+# Of those that drew random numbers.
+_REMEMBERED_PASSES = 4096
 
 
 class Folder:
@@ -45,6 +50,9 @@ class Folder:
         self.outcomes: dict[tuple[bool, ...], Outcome] = {}
         self.has_acted = False
         self._model, self._passes = model, Passes()
+        # By the generators' state at its start: the habits of a pass. They decide its layout, and
+        # so its dropout masks, which a pass that starts from the same state has to get again.
+        self._earlier: dict[int, Habits] = {}
         self._least_saving, self._room, self._is_sharded = least_saving, room, is_sharded
 
     def wrap_blocks(self, groups: Sequence[Sequence[str]], intercept: Intercept) -> None:
@@ -72,25 +80,37 @@ class Folder:
         if reason:
             self.outcomes[mode] = Outcome(reasons={"": reason})
             return forward(*args, **kwargs)
-        habits = self.habits[mode]
+        inputs = tensors_in((args, kwargs))
+        generators = default_generators([*inputs, *itertools.islice(self._model.parameters(), 1)])
+        start = _digest(generators)
+        habits = copy.copy(self._earlier[start]) if start in self._earlier else self.habits[mode]
         sizes = [tape.copied_bytes for tape in passes.waiting if not tape.is_read]
         if len(sizes) >= _MOST_WAITING_PASSES or sum(sizes) + max(sizes, default=0) > self._room:
             habits.keep_all("the loop holds on to many outputs")
         if len(passes.heads) >= _MOST_WAITING_PASSES:
             habits.reads_logits = True
-        current = Pass(tensors_in((args, kwargs)), habits, self._is_sharded)
+        before, current = copy.copy(habits), Pass(inputs, habits, self._is_sharded)
         passes.running.current = current
         passes.logs.add(current.log)
         try:
             return forward(*args, **kwargs)
         finally:
             passes.running.current = None
-            if tape := current.end():
+            if start not in self._earlier and _digest(generators) != start:
+                self._remember(start, before, mode)
+            if tape := current.end(self._room):
                 passes.waiting.add(tape)
             habits.learn(current.outcome)
             self.has_acted |= current.outcome.has_acted
             if current.outcome.has_looked:
                 self.outcomes[mode] = current.outcome
+
+    def _remember(self, start: int, habits: Habits, mode: tuple[bool, bool]) -> None:
+        self._earlier[start] = habits
+        if len(self._earlier) > _REMEMBERED_PASSES:
+            del self._earlier[next(iter(self._earlier))]
+        # A gradient cache repeats any number of passes that had no gradients.
+        self.habits[mode[0], True].keeps_masks |= not mode[1]
 
     def around_head(self, layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         current = None if torch.compiler.is_compiling() else self._passes.running.current
@@ -115,3 +135,7 @@ class Folder:
         if current and args and type(rows) is Tensor and rows.shape[:-1] == args[0].shape:
             current.lookups.add(rows, args[0])
         return rows
+
+
+def _digest(generators: list[torch.Generator]) -> int:
+    return hash(tuple([generator.get_state().numpy().tobytes() for generator in generators]))

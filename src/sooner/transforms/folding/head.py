@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from sooner.transforms.folding.partial import partial_of, record, values_of
 from sooner.transforms.folding.sweep import RowFunction, products_of, sweep
-from sooner.transforms.folding.tape import Step
-from sooner.transforms.frozen_casts import cast_of
-from sooner.transforms.snapshots import Snapshot
+from sooner.transforms.folding.tape import Snapshot, Step
+from sooner.transforms.frozen_casts import cast_of, copy_on_write
 from sooner.transforms.stand_in import Modes, attached, unrecorded, whole
 
 # Makes the function for some of the logits' rows, which it is given by their flat places.
@@ -33,7 +32,10 @@ def private_operands(hidden: Tensor, layer: nn.Linear) -> list[Tensor] | None:
         dtype = torch.get_autocast_dtype(device.type)
     elif len(dtypes) > 1:
         return None
-    casts = [None, *(cast_of(own, dtype) if own.dtype != dtype else None for own in weights)]
+    casts = [
+        None,
+        *(copy_on_write(own) if own.dtype == dtype else cast_of(own, dtype) for own in weights),
+    ]
     return [
         own.to(dtype, copy=True) if cast is None else cast
         for own, cast in zip((hidden, *weights), casts, strict=True)

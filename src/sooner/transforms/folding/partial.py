@@ -12,8 +12,7 @@ from sooner.profile.pytree import tensors_in
 from sooner.profile.randomness import default_generators
 from sooner.transforms.folding import reads
 from sooner.transforms.folding.outline import flatten, unflatten
-from sooner.transforms.folding.tape import Entry, Junction, Step, Tape
-from sooner.transforms.snapshots import Snapshot
+from sooner.transforms.folding.tape import Entry, Junction, Snapshot, Step, Tape
 from sooner.transforms.stand_in import (
     Modes,
     Promise,

@@ -30,6 +30,8 @@ class Habits:
     reads_logits: bool = False
     # Whether outputs have to be plain tensors, with nothing left to compute.
     needs_all: bool = False
+    # Whether a pass may be repeated in a way that cannot be folded, and must get the same dropout.
+    keeps_masks: bool = False
     # For a block, by name: the only positions of its output that are read. None if that has failed.
     positions: dict[str, list[int]] | None = field(default_factory=dict)
     # Passes in a row that had nothing to fold, and those to come that will not be looked at.
@@ -143,14 +145,15 @@ class Pass:
             self._tape = Tape(device, self.reading, self._is_sharded)
         return self._tape
 
-    def end(self) -> Tape | None:
+    def end(self, room: float) -> Tape | None:
         """Returns the tape, if anything that has left the pass still lacks rows."""
         self.log.last = next_node_number()
         if self._tape is None:
             return None
         reference, is_read, self._tape = weakref.ref(self._tape), self._tape.is_read, None
         if (tape := reference()) is not None:
-            tape.seal()
+            if not tape.seal(room):
+                self.habits.keep_all("a copy of the weights would not fit")
         elif not is_read:
             others = {name for name, uses in self.uses if not uses.positions}
             for name, uses in self.uses:

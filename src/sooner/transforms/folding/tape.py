@@ -1,6 +1,8 @@
 """Keeps what it takes to compute the rows that a pass has left out, should anything read them."""
 
+import copy
 import functools
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,8 +14,15 @@ from torch import Tensor, nn
 
 from sooner._torch_private import version_of
 from sooner.profile.randomness import default_generators
-from sooner.transforms.snapshots import Snapshot, part_from_weights
+from sooner.transforms.frozen_casts import copy_on_write
 from sooner.transforms.stand_in import Modes, attached, forked_randomness, unrecorded
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """An operand that nothing else writes to, once the tape is sealed."""
+
+    tensor: Tensor
 
 
 class Junction:
@@ -113,11 +122,24 @@ class Tape:
             self.seal()
         return snapshots
 
-    def seal(self) -> None:
-        """From here on, the loop may change the weights."""
+    def seal(self, room: float = math.inf) -> bool:
+        """From here on, the loop may change the weights. False if their copies exceed `room`."""
         snapshots, self._weights, self._copies = list(self._weights.values()), {}, None
-        if not self.is_read:
-            self.copied_bytes += part_from_weights(snapshots)
+        others = []
+        for snapshot in () if self.is_read else snapshots:
+            if (shared := copy_on_write(snapshot.tensor)) is None:
+                others.append(snapshot)
+            else:
+                snapshot.tensor = shared
+        if (size := sum([snapshot.tensor.nbytes for snapshot in others])) > room:
+            self.complete()
+            return False
+        self.copied_bytes += size
+        for snapshot in others:
+            # A quantized weight keeps its scales in attributes, which `clone` would drop.
+            is_plain = (own := snapshot.tensor).requires_grad or type(own) in (Tensor, nn.Parameter)
+            snapshot.tensor = own.clone() if is_plain else copy.deepcopy(own)
+        return True
 
     def complete(self, until: Entry | None = None) -> None:
         """In the steps' own order, and all at once, since the reader may write to what it gets."""
@@ -171,7 +193,7 @@ def _run(
 
 def _exact(operand: Entry | Snapshot) -> Tensor:
     if isinstance(operand, Snapshot):
-        return operand.restored()
+        return operand.tensor
     if operand.exact is None and (tape := operand.tape()):
         tape.complete(operand)
     assert operand.exact is not None
