@@ -10,6 +10,7 @@ from support import weights_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import sooner
 from sooner import methods as m
 
 X = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -171,3 +172,22 @@ def test_it_is_chosen_for_few_pixels_if_it_is_quicker(pixels, seconds, is_chosen
     monkeypatch.setattr("sooner.hardware.timings.measure", measure)
     loop = Loop(nn.Conv2d(256, 256, 3, padding=1), m.Bfloat16(True), m.Im2col())
     assert ("im2col" in loop.train(torch.ones(5, 256, pixels, pixels), 1).applied) == is_chosen
+
+
+@pytest.mark.parametrize(("groups", "dtype"), [(16, torch.float32), (2, torch.bfloat16)])
+def test_a_norm_of_narrow_groups_avoids_the_slow_kernel(groups, dtype):
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.native_group_norm.default:
+                seen.append((args[0].dtype, args[0].is_contiguous()))
+            return func(*args, **(kwargs or {}))
+
+    seen, model = [], nn.Sequential(nn.Conv2d(3, 32, 3), nn.GroupNorm(groups, 32))
+    plain, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0)
+    sooner.boost(model, optimizer, "O0", methods=[m.ChannelsLast(use=True)])
+    with torch.autocast("cpu"):
+        model(X)
+        with Seen():
+            output = model(X)
+        torch.testing.assert_close(output, plain(X), atol=0.05, rtol=0.02)
+    assert seen == [(dtype, False)]

@@ -13,7 +13,7 @@ from sooner.profile.pytree import map_tensors
 from sooner.runtime.interception import has_own_forward
 from sooner.runtime.wrappers import ANY_MODE, TRAINING_MODE
 from sooner.transforms.base import Choice, Transform
-from sooner.transforms.kernel_faults import unsafe_in_channels_last
+from sooner.transforms.kernel_faults import slow_in_channels_last, unsafe_in_channels_last
 from sooner.transforms.layouts import LAYERS, find_edges
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -56,6 +56,8 @@ class ChannelsLast(Transform):
         kinds = ANY_MODE if self._is_on_cpu else TRAINING_MODE  # evaluation runs in float32
         for layer in self._cast_layers:
             self.intercept(layer, functools.partial(_convolve_with_cast, layer))
+        for norm in slow_in_channels_last(self.context.model) if self._is_on_cpu else ():
+            self.intercept(norm, functools.partial(_normalize_in_float32, norm), kinds)
         for name in choice.places:
             self.intercept(name, _convert_input, kinds)
         for name, edge in choice.edges.items():
@@ -101,6 +103,14 @@ def _convolve_with_cast(layer: Any, forward: Callable[..., Any], args: Any, kwar
     if torch.compiler.is_compiling() or not (is_cast and args and _is_channels_last(args[0])):
         return forward(*args, **kwargs)
     return convolve(layer, args[0], cast(weight, torch.get_autocast_dtype(kind)))
+
+
+def _normalize_in_float32(norm: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    is_rounded = args and isinstance(args[0], Tensor) and args[0].element_size() == 2
+    fits = norm.weight is None or norm.weight.dtype == torch.float32
+    if torch.compiler.is_compiling() or not (is_rounded and fits and _is_channels_last(args[0])):
+        return forward(*args, **kwargs)
+    return forward(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Where a device's kernels are known to fail."""
+"""Where a device's kernels are known to fail, or to crawl."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from sooner.profile.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 
 # The widest block of channels in oneDNN's float32 kernels.
 _ONEDNN_BLOCK = 16
+# The channels that torch's channels-last group norm loads at once.
+_NORM_VECTOR = 16
 
 
 def unsafe_in_channels_last(
@@ -38,6 +40,12 @@ def unsafe_in_channels_last(
         if _is_narrow((0, _inputs_per_group(layer), *layer.kernel_size))
     ]
     return list(dict.fromkeys([*trace.callers(is_unsafe), *layers]))
+
+
+def slow_in_channels_last(model: nn.Module) -> list[nn.Module]:
+    """Group norms whose narrow groups a CPU loads some six times as slowly in 16 bits as in 32."""
+    norms = (module for module in model.modules() if isinstance(module, nn.GroupNorm))
+    return [norm for norm in norms if norm.num_channels < _NORM_VECTOR * norm.num_groups]
 
 
 def _inputs_per_group(layer: Any) -> int:
