@@ -200,6 +200,16 @@ def test_a_loop_that_seeds_each_step_gets_the_plain_augmentation(folder, vision)
     assert_same(ours[2:], plain[2:])
 
 
+@pytest.mark.parametrize("section", [{}, UNTIMED], ids=["timed", "untimed"])
+def test_transforms_that_turn_random_in_an_epoch_act_as_in_plain(folder, vision, section):
+    def run(section):
+        data, flip = folder(), vision.RandomHorizontalFlip()
+        add = data.transform.transforms.append
+        return train(DataLoader(data, 4), section, epochs=1, edit=lambda _, i: i == 5 and add(flip))
+
+    assert_same(run(section), run(None))
+
+
 NO_FLOATS = ("JPEG", "RandomEqualize", "RandomPosterize")
 ARGUMENTS = {
     "size": 200, "min_size": 200, "max_size": 210, "target_size": (200, 200), "padding": 2,

@@ -23,7 +23,9 @@ class Epoch:
         self._iterator, self.drawn = iterator, iterator.delivered
         # A loader's own generator may be reset for each epoch, while augmentation goes on.
         self._seed = None if has_own_generator else iterator.seed
-        self._loops_seed, self._is_random = torch.default_generator.initial_seed(), False
+        self._loops_seed = torch.default_generator.initial_seed()
+        # As at the first batch.
+        self._is_random: bool | None = None
         self._indices: Any = None
         self.workers: Workers | None = None
         # Why the loop's process loads as in plain PyTorch, for the rest of the epoch.
@@ -37,19 +39,25 @@ class Epoch:
             self.stop_workers()
             raise
         self.drawn += 1
-        self.reason = self.reason or self._look()
+        # Without workers or seeds, a batch is loaded as in plain PyTorch, whatever has changed.
+        if self.workers is not None or self._is_random is not False:
+            self.reason = self.reason or self._look()
         if self.reason:
             self.stop_workers()
 
     def _look(self) -> str | None:
         iterator = self._iterator
         try:
-            self._is_random = Inputs(iterator.dataset, iterator.collate).is_random
+            is_random = Inputs(iterator.dataset, iterator.collate).is_random
             check_sampler(iterator.sampler)
         except UnknownPartError as error:
             return str(error)
         except Exception:
             return "its dataset is not built as its class builds it"
+        if self._is_random is None:
+            self._is_random = is_random
+        if is_random and not self._is_random:
+            return "its transforms became random during an epoch"
         if not iterator.is_batched:
             return "it has no batch_size"
         if self._is_random and torch.default_generator.initial_seed() != self._loops_seed:
@@ -79,7 +87,9 @@ class Epoch:
 
     def start_workers(self, count: int) -> None:
         """They begin with the batch after the one that was drawn."""
-        self.workers = Workers(self._load_ahead, count)
+        if (reason := self._look()) is None:
+            self.workers = Workers(self._load_ahead, count)
+        self.reason = reason
 
     def stop_workers(self) -> None:
         if self.workers is not None:

@@ -133,7 +133,9 @@ class Feed:
                 return iterator.pinned(batch)
             self._pause = 2 * self._pause + 1 if self._served < _SHORT_SERVICE else 0
             self._paused_until = self.batches + self._pause * _SHORT_SERVICE
-        if self.batches >= self._paused_until and self._batch_bytes:
+        if self.batches < self._paused_until:
+            return iterator.pinned(epoch.load())
+        if self._batch_bytes:
             self._start_workers(epoch, iterator)
         batch = epoch.load()
         self._batch_bytes = max(self._batch_bytes, 1, sum(t.nbytes for t in tensors_in(batch)))
@@ -147,6 +149,8 @@ class Feed:
             # A loop may drop its iterator early, so it is trusted to go as far as it has before.
             batches = min(left, max(self._last_length, epoch.drawn))
             count = workers_that_pay(own, self.cores, batches) if (own := self.own.usual) else 0
+            if own and self.own.is_full and not workers_that_pay(own, self.cores):
+                self._paused_until = self.batches + _SHORT_SERVICE  # asking costs time too
         if not count or left <= 0:
             self.reason = None
             return
