@@ -1,5 +1,6 @@
 """Finds the blocks that may be folded and the heads that may wait, by what they compute."""
 
+import functools
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -20,21 +21,8 @@ def attention_blocks(model: nn.Module, trace: Trace) -> list[list[str]]:
         elif op.name in ("scaled_dot_product_attention", "softmax") and len(op.shape) > 2:
             attending.add(op.module)
 
-    def candidates(module: nn.Module, must_be_listed: bool) -> Iterator[nn.Module]:
-        is_stack = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-        has_attention = not attending.isdisjoint(module.modules())
-        for child in module.children() if has_attention else ():
-            parts = set(child.modules())
-            is_between = isinstance(module, nn.ModuleList) and len(parts) > 1
-            is_block = (
-                child in called and not parts & embedding and (is_between or parts & attending)
-            )
-            if is_block and (is_stack or not must_be_listed):
-                yield child
-            else:
-                yield from candidates(child, must_be_listed)
-
-    blocks = list(dict.fromkeys(candidates(model, True))) or list(candidates(model, False))
+    candidates = functools.partial(_candidates, model, called, attending, embedding)
+    blocks = list(dict.fromkeys(candidates(True))) or list(candidates(False))
     owners = {part: block for block in blocks for part in block.modules()}
     programs = defaultdict(list)
     for op in trace.ops:
@@ -44,6 +32,25 @@ def attention_blocks(model: nn.Module, trace: Trace) -> list[list[str]]:
     for block in blocks:
         groups[tuple(programs[block])].append(names[block])
     return list(groups.values())
+
+
+def _candidates(
+    module: nn.Module,
+    called: set[Any],
+    attending: set[nn.Module],
+    embedding: set[nn.Module],
+    must_be_listed: bool,
+) -> Iterator[nn.Module]:
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    has_attention = not attending.isdisjoint(module.modules())
+    for child in module.children() if has_attention else ():
+        parts = set(child.modules())
+        is_between = isinstance(module, nn.ModuleList) and len(parts) > 1
+        is_block = child in called and not parts & embedding and (is_between or parts & attending)
+        if is_block and (is_stack or not must_be_listed):
+            yield child
+        else:
+            yield from _candidates(child, called, attending, embedding, must_be_listed)
 
 
 def wide_heads(profile: Profile, least_size: int) -> list[str]:
