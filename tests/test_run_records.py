@@ -212,7 +212,7 @@ def test_a_tiny_model_starts_plain_whatever_its_place_in_a_sweep():
     write("""
         for steps in (5, 256, 260, 5):
             model = named("Tiny", nn.Linear(2, 2))
-            train(model, optimizer := sgd(model), steps)
+            train(model, optimizer := torch.optim.Adam(model.parameters()), steps)
             print("forward" in vars(model))
     """)
     result = sooner_run("train.py")
@@ -221,6 +221,29 @@ def test_a_tiny_model_starts_plain_whatever_its_place_in_a_sweep():
     assert networks == [(1, 260, True), (3, 256, False)]
     for options in (["--report"], ["--level", "fast"]):
         assert sooner_run(*options, "train.py").stdout.split() == ["True"] * 4
+
+
+def test_a_tiny_model_with_nothing_to_gain_stays_plain():
+    write("""
+        train(model := named("Tiny", nn.Linear(2, 2)), optimizer := sgd(model), 300)
+        print("forward" in vars(model))
+    """)
+    result = sooner_run("train.py")
+    assert (result.stdout, records()[0].updates) == ("False\n", 300)
+    assert "stayed plain" in line("Gain", result)
+
+
+def test_a_model_that_the_collector_frees_has_its_gain():
+    write("""
+        import gc
+        model = convolutional()
+        cycle = [model, torch.optim.AdamW(model.parameters())]
+        classify(*cycle, 40)
+        cycle.append(cycle)
+        del model, cycle
+        gc.collect()
+    """)
+    assert "so far" not in line("Gain", sooner_run("train.py"))
 
 
 def test_networks_are_found_without_a_look_at_the_heap():

@@ -170,3 +170,9 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> Non
             torch._foreach_mul_(on_device, factor.to(device, non_blocking=True).squeeze())
     elif gradients:
         torch._foreach_mul_(gradients, factor)
+
+
+def only_adds(optimizer: Optimizer) -> bool:
+    """Whether it is SGD without momentum or decay, whose step is one operator for each weight."""
+    extras = (g.get("momentum") or g.get("weight_decay") for g in optimizer.param_groups)
+    return isinstance(optimizer, torch.optim.SGD) and not any(extras)

@@ -24,7 +24,7 @@ from sooner.script.models import model_around, name_of, note_new_modules, outerm
 from sooner.script.outcomes import Outcome
 from sooner.script.own_optimizers import OwnOptimizers, StandIn
 from sooner.script.session import Session
-from sooner.script.tiny import PLAIN_UPDATES
+from sooner.script.tiny import PLAIN_UPDATES, could_gain
 
 _NEVER_CALLED = "no module with its weights was called outside compiled code before its first step"
 # What these build and run is sooner's own scratch work.
@@ -185,7 +185,7 @@ class Discovery:
         if (postponed := self._postponed.get(id(optimizer))) is not None:
             self.session.journal.count_plain_update(postponed.outcome)
             postponed.updates += 1
-            if postponed.updates == PLAIN_UPDATES and self.session.is_on:
+            if postponed.updates == PLAIN_UPDATES and self.session.is_on and could_gain(optimizer):
                 self._wait_for_model(optimizer)
         elif self._is_waiting and id(optimizer) in self._waiting:
             self.dismiss([optimizer])

@@ -32,7 +32,8 @@ _LEAST_UPDATES, _MOST_UPDATES = 16, 120
 # The advice rests on so many of the script's newest runs.
 _MOST_EARLIER_RUNS = 50
 # What timing plain PyTorch may cost, and after how many updates a run that goes on does it.
-_FREE_SECONDS, _SHARE_OF_TIME, _UPDATES_TO_MEASURE = 0.05, 0.005, 200
+# The end may be too late: a model that the collector frees cannot be timed.
+_FREE_SECONDS, _SHARE_OF_TIME, _UPDATES_TO_MEASURE = 0.05, 0.005, 32
 
 
 class Journal:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from sooner.figures import Totals
 from sooner.records.advice import Advice
 from sooner.script.outcomes import Outcome
-from sooner.script.tiny import PLAIN_UPDATES
 
 _MOST_NAMES, _WIDTH = 4, 100
 
@@ -19,9 +18,7 @@ def summary_lines(
     outcomes = sorted(outcomes, key=lambda outcome: -outcome.updates)
     lines = [] if totals is None else [totals.gain_line(gain), totals.time_line()]
     if not any(outcome.has_plan for outcome in outcomes):
-        lines.append(
-            f"Gain: none, since so small a model starts with {PLAIN_UPDATES} plain updates."
-        )
+        lines.append("Gain: none; so small a model stayed plain, since a plan would not repay.")
     if advice is not None:
         lines.append(f"Measured: {advice.finding}.")
     if totals is not None:

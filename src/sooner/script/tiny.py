@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from sooner.data.live import newest_iterator
 
 # A plan takes some 20 ms, and saves such a model about 0.1 ms an update.
 PLAIN_UPDATES = 256
@@ -29,3 +32,11 @@ def is_tiny(model: nn.Module, inputs: Iterable[Any]) -> bool:
     parameters = sum(weight.numel() for weight in weights)
     rows = max(tensor.numel() for tensor in tensors) / max(1, first.in_features)
     return parameters <= _MOST_PARAMETERS and parameters * rows <= _MOST_PRODUCTS
+
+
+def could_gain(optimizer: Optimizer) -> bool:
+    """A plan only slows a tiny model's passes, so a gain must come from its step or loader."""
+    from sooner.data.capacity import cores_of_this_rank  # on use, like the rest of the core
+    from sooner.optim.optimizers import only_adds
+
+    return not only_adds(optimizer) or (newest_iterator() is not None and cores_of_this_rank() > 1)

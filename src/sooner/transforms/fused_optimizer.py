@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from sooner.errors import summarize
 from sooner.hardware.timings import measure
 from sooner.optim.fused import Fusion, move_steps
-from sooner.optim.optimizers import Group, innermost, is_torchs_own, override
+from sooner.optim.optimizers import Group, innermost, is_torchs_own, only_adds, override
 from sooner.profile.profile import Profile
 from sooner.runtime.events import Update
 from sooner.runtime.technique import Stage
@@ -54,6 +54,8 @@ class FusedOptimizer(Transform):
             return self.off(f"{kind} has no {wanted or 'faster'} implementation")
         if not (groups := list(filter(_is_open, optimizer.param_groups))):
             return self.off("you have chosen the optimizer's implementation yourself")
+        if self.must_pay and profile.device.type == "cpu" and only_adds(optimizer):
+            return self.off("SGD without momentum or decay is one operator for each weight already")
         group, refusals = max(groups, key=lambda group: len(group["params"])), []
         for name in [wanted] if wanted else offered:
             if wanted or (fault := self._fault(optimizer, group, name)) is None:
