@@ -280,6 +280,30 @@ def test_a_loop_with_an_optimizer_class_of_its_own_is_boosted_and_recorded():
     assert records()[0].curve[-1].loss == pytest.approx(float(result.stdout), rel=1e-4)
 
 
+def test_a_tiny_model_of_another_framework_is_only_recorded():
+    write("""
+        import gc, weakref
+
+        class Dense(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.kernel = nn.Parameter(torch.ones(2, 2))
+            def forward(self, x):
+                return x @ self.kernel
+
+        model = Dense()
+        for _ in range(300):
+            model(torch.randn(4, 2)).square().mean().backward()
+            model.kernel.data -= 0.01 * model.kernel.grad
+            model.kernel.grad = None
+        is_boosted, kernel = "forward" in vars(model), weakref.ref(model.kernel)
+        del model
+        print(is_boosted, kernel())
+    """)
+    assert sooner_run("train.py").stdout == "False None\n"
+    assert records()[0].updates >= 298
+
+
 def test_a_loop_without_a_module_is_told_early():
     write("""
         weight = torch.ones(2, requires_grad=True)

@@ -141,7 +141,7 @@ class Discovery:
         with self._lock:
             if self._own.is_looking:
                 if (stand_in := self._own.stand_in_for(module)) is not None:
-                    self._boost(module, [stand_in])
+                    self._take_up(module, stand_in, inputs)
             elif trainers := self._trainers_of(module):
                 model = model_around(module, set().union(*map(weights_of, trainers)))
                 trainers = trainers if model is module else self._trainers_of(model)
@@ -156,6 +156,13 @@ class Discovery:
             else:
                 self._unrelated.update({id(inner): inner for inner in module.modules()})
                 self.dismiss(())
+
+    def _take_up(self, model: nn.Module, stand_in: StandIn, inputs: tuple[Any, ...]) -> None:
+        if not self.session.postpones(model, stand_in, inputs):
+            return self._boost(model, [stand_in])
+        self._postponed[id(stand_in)] = _Postponed(self.session.outcome_without_plan(model))
+        # No run holds it, and it is to count the updates for as long as the model lives.
+        weakref.finalize(model, lambda: self._forget(id(stand_in))).atexit = False
 
     def _trainers_of(self, module: nn.Module) -> list[Optimizer]:
         own = set(module.parameters())

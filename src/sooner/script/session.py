@@ -67,7 +67,7 @@ class Session:
         has_options = (
             settings.full_report or self.find_length or settings.options.keys() - {"level"}
         )
-        if has_options or level != "safe" or not is_tiny(model, inputs):
+        if has_options or level != "safe" or not is_tiny(model, optimizer, inputs):
             return False
         is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         is_wrapped = "forward" in vars(model) or isinstance(model, nn.DataParallel)
