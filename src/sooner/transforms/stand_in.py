@@ -78,7 +78,8 @@ class StandIn(Tensor):
         plain_args, kwargs = map_tensors(whole, (args, kwargs))
         with without_subclass_torch_function():
             result = func(*plain_args, **kwargs)
-        if name == "detach":  # `nn.Parameter` insists that the type stays
+        # `nn.Parameter` insists that the type stays. A custom function gives its result a history.
+        if name == "detach" and not in_autograd_function():
             return _new(result, _Kept(result), result.device)
         return args[0] if args and result is plain_args[0] else result
 
