@@ -35,6 +35,9 @@ def test_the_toy_run_measures_everything(tmp_path, cache_folder):
     assert all(found[f"step/{name}/{arm}"]["seconds"] > 0 for name in WORKLOADS for arm in ARMS)
     assert {key.split("/")[1] for key in found if "quality" in key} == {"plain", "expert", "fast"}
     assert all(f"| {name} |" in done.stdout for name in WORKLOADS)
+    for name in ("folded_decoder", "shared_prefix"):
+        assert "applied  dead_rows" in "\n".join(found[f"step/{name}/safe"]["report"])
+    assert "applied  cuda_graphs" in "\n".join(found["step/policy/graphs"]["report"])
     assert not list(cache_folder.iterdir())
 
 

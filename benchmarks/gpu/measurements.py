@@ -30,6 +30,7 @@ ARMS = ("plain", "expert", "safe", "graphs", "fast")
 # Long enough for the autotuner to try every way of compiling.
 _LONG_RUN, _TOY_RUN = 10_000_000, 20
 _MOST_TUNING_STEPS = 1000
+_UNTIMED = {"use": "untimed"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ class Trainer:
         self.optimizer = workload.optimizer(self.model, workload.learning_rate, is_expert or None)
         self.run = None
         if arm == "graphs":
-            options["config"] = {"cuda_graphs": {"use": "untimed"}}
+            options["config"] = {"cuda_graphs": _UNTIMED}
+            options["skip"] = ["dead_rows", "adapters"]  # they must see each pass
+        elif setting.toy and workload.is_fine_tuning:
+            options["config"] = {"dead_rows": _UNTIMED}  # blocks so small would not repay it
         if arm in ("safe", "graphs", "fast"):
             level = "fast" if arm == "fast" else "safe"
             options["pretrained"] = workload.is_fine_tuning

@@ -6,6 +6,7 @@
 #include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/detail/XPUHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/COW.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include <chrono>
@@ -67,7 +68,9 @@ struct DeviceAllocator : Allocator {
   DataPtr allocate(size_t bytes) override {
     return on_device(GetCPUAllocator()->allocate(bytes), bytes, {kind, current});
   }
-  bool is_simple_data_ptr(const DataPtr&) const override { return true; }  // for copy-on-write
+  bool is_simple_data_ptr(const DataPtr& memory) const override {  // for copy-on-write
+    return !impl::cow::is_cow_data_ptr(memory);
+  }
   void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
 } allocator;
 
