@@ -30,12 +30,8 @@ nav:
       - methods/frozen-weights.md
       - methods/frozen-prefix.md
       - methods/attention.md
-      - methods/dropout.md
-      - methods/float32-convolutions.md
-      - methods/im2col.md
-      - methods/onednn.md
+      - methods/cpu.md
       - methods/fused-optimizer.md
-      - methods/allocator.md
       - methods/loader.md
       - methods/cuda-switches.md
       - methods/cuda-graphs.md
@@ -43,15 +39,11 @@ nav:
   - Level "fast":
       - fast.md
       - methods/muon.md
+      - methods/soap.md
       - methods/resizing.md
-      - methods/progressive-freezing.md
-      - methods/norm-tuning.md
-      - methods/short-momentum.md
       - methods/solved-head.md
       - methods/polora.md
-      - methods/initialisation.md
-      - methods/schedule.md
-      - methods/averaging.md
+      - methods/small-methods.md
       - candidates.md
   - MindSpore's methods:
       - mindspore.md

@@ -44,6 +44,7 @@ RECIPES = {
     "fused_optimizer": (lambda: [m.FusedOptimizer("fused")], "adamw"),
     "muon": (lambda: [m.Muon(0.01)], "sgd"),
     "muon, in AdamW": (lambda: [m.Muon()], "adamw"),
+    "soap": (lambda: [m.Soap()], "adamw"),
     "resizing": (lambda: [m.Resizing(until=0.25)], "sgd"),
     "progressive_freezing": (lambda: [m.ProgressiveFreezing(start=0.1)], "adamw"),
     "polora": (lambda: [m.PoLoRA()], "adamw"),
@@ -64,7 +65,7 @@ TESTED_APART = {"adasum", "dim_reduce", "snapshots"}
 # These must stay out of the way. On CUDA, the suite asks for deterministic algorithms.
 IDLE = {
     "cudnn_autotune",
-    *("loader", "frozen_weights", "frozen_prefix", "kept_activations"),
+    *("loader", "frozen_weights", "frozen_prefix", "kept_activations", "lookups"),
     *("dead_rows", "adapters", "embedding_tables"),
     *(("tf32", "cuda_graphs") if DEVICE == "cpu" else ("allocator", "dropout", "im2col", "onednn")),
 }

@@ -97,6 +97,14 @@ class Loop:
         (lambda: GPT(16, 2, 2), TOKENS, classify, {}, {"initialisation", "schedule"}),
         (lambda: UNet(3, 2), SMOOTH, classify, {"scheduled": True}, set()),
         (lambda: UNet(3, 3), SMOOTH, regress, {}, {"schedule"}),
+        (lambda: UNet(3, 2), SMOOTH, lambda y: classify(y) + regress(y), {}, {"schedule"}),
+        (
+            small_resnet,
+            SMOOTH,
+            lambda y: classify(y) + regress(y),
+            {"scheduled": True},
+            {"initialisation", "progressive_freezing"},
+        ),
         (cnn_without_norms, SMOOTH, classify, {}, {"schedule"}),
     ],
 )
@@ -113,7 +121,9 @@ def test_muon_turns_less_in_a_loop_that_may_stop_at_its_peak(scheduled, turn):
     weight = loop.model.layer1[0].conv1.weight
     before = weight.detach().clone()
     loop.train(updates=1)
-    assert float((weight.detach() - before).norm() / before.norm()) == pytest.approx(turn, rel=0.05)
+    assert float((weight.detach() - before).norm() / before.norm()) == pytest.approx(
+        turn / 1.1, rel=0.02
+    )
 
 
 def test_pretrained_weights_get_the_methods_for_fine_tuning():
@@ -130,7 +140,8 @@ def test_pretrained_weights_get_the_methods_for_fine_tuning():
         (cnn_without_norms, SMOOTH, policy_gradient, {}, "this kind of loss"),
         (cnn_without_norms, SMOOTH, regress, {}, "this kind of loss"),
         (small_resnet, SMOOTH, discriminate, {"scheduled": True}, "this kind of loss"),
-        (small_resnet, SMOOTH, lambda y: classify(y) + regress(y), {}, "this kind of loss"),
+        (cnn_without_norms, SMOOTH, lambda y: classify(y) + regress(y), {}, "this kind of loss"),
+        (small_resnet, SMOOTH, lambda y: classify(y) + discriminate(y), {}, "this kind of loss"),
         (small_resnet, SMOOTH, classify, {"kind": torch.optim.RMSprop}, "not RMSprop"),
         (small_resnet, SMOOTH, classify, {"total_steps": 49}, "under 50 updates"),
         (lambda: GPT(16, 2, 2), TOKENS[:1, :4], classify, {}, "so small a batch"),
@@ -151,11 +162,11 @@ def test_where_nothing_is_known_to_help_it_is_safe_and_says_so(make, x, loss, op
 def test_the_choice_follows_the_whole_update_and_no_stray_call():
     tokens, chosen = TOKENS[:, :16], {}
     for name, parts in (("whole", 1), ("accumulated", 8), ("after a stray call", 1)):
-        loop = Loop(GPT(16, 2, 2), total_steps=399)
+        loop = Loop(GPT(16, 2, 2), total_steps=199)
         if "stray" in name:
             loop.model(tokens[:1, :2])
         chosen[name] = "muon" in loop.train(tokens, parts=parts)
-    chosen["one part alone"] = "muon" in Loop(GPT(16, 2, 2), total_steps=399).train(tokens[:1])
+    chosen["one part alone"] = "muon" in Loop(GPT(16, 2, 2), total_steps=199).train(tokens[:1])
     assert list(chosen.values()) == [True, True, True, False]
 
 
@@ -169,7 +180,7 @@ def test_a_resumed_run_keeps_its_choices_and_goes_on_exactly():
     assert_same(weights_of(second.model), weights_of(first.model))
 
 
-def test_resizing_leaves_fine_detail_and_loops_that_evaluate_alone():
+def test_resizing_leaves_fine_detail_alone_and_survives_validation():
     noisy = Loop(small_resnet(), scheduled=True)
     assert "resizing" not in noisy.train(torch.randn(16, 3, 32, 32))
     assert "of their variance" in noisy.report
@@ -178,8 +189,18 @@ def test_resizing_leaves_fine_detail_and_loops_that_evaluate_alone():
     assert "resizing" in loop.train()
     loop.model.eval()(SMOOTH)
     loop.model.train()
-    assert "resizing" not in loop.train()
-    assert "evaluates in mid-run" in loop.report
+    assert "resizing" in loop.train()
+
+
+@pytest.mark.parametrize(
+    ("steps", "until", "start"),
+    [(125, "20%", None), (200, "50%", "70%"), (400, "75%", "55%"), (10**6, "75%", "55%")],
+)
+def test_cheaper_steps_fade_in_with_the_length_of_the_run(steps, until, start):
+    loop = Loop(small_resnet(), scheduled=True, total_steps=steps)
+    assert ("progressive_freezing" in loop.train()) == bool(start)
+    assert f"full size from {until} on" in loop.report
+    assert f"from {start} of the run on" in loop.report or not start
 
 
 @pytest.mark.parametrize("by_size", [False, True])

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import swa_utils
 
 import sooner
+from benchmarks.models import GPT
 from sooner import methods as m
 from sooner.errors import ConfigError, SoonerWarning
 
@@ -140,6 +141,16 @@ def test_embeddings_beside_a_fixed_position_table_keep_their_size():
     with pytest.warns(SoonerWarning, match="initialisation does nothing"):
         model(TOKENS)
     assert model.tokens.weight.std() > 0.9
+
+
+def test_a_table_of_positions_keeps_its_row_for_padding():
+    model = GPT(16, 1, 2)
+    model.positions = nn.Embedding(128, 16, padding_idx=0)
+    optimizer, run = fast(model)
+    nn.functional.cross_entropy(model(TOKENS).flatten(0, 1), TOKENS.flatten()).backward()
+    optimizer.step()
+    assert "starts as sinusoids" in report_of(run)
+    assert not model.positions.weight[0].any()
 
 
 def test_the_prefix_grows_and_each_layer_slows_before_it_stops():

@@ -289,21 +289,42 @@ def test_the_models_of_earlier_trials_are_let_go(tmp_path):
     assert [model() is not None for model in built] == [False, False, False, True]
 
 
+class Module(lightning.LightningModule, Classifier):
+    def training_step(self, inputs):
+        self.log("loss", loss := self(**inputs)["loss"])
+        return loss
+
+    def forward(self, **inputs):
+        return Classifier.forward(self, **inputs)
+
+    def configure_optimizers(self):
+        return sgd(self)
+
+
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
+
+
+def test_beside_early_stopping_a_trainers_length_is_only_a_cap(tmp_path):
+    first, second = integrations.LightningCallback("O0"), integrations.HuggingFaceCallback("O0")
+    callbacks = [first, lightning.pytorch.callbacks.EarlyStopping("loss")]
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, max_epochs=1, **QUIET)
+    trainer.fit(Module(), DataLoader(batches()[:2], batch_size=None))
+
+    class EarlyStoppingByHand(transformers.TrainerCallback):
+        pass
+
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=2, use_cpu=True)
+    data = {"train_dataset": batches()[:1], "data_collator": lambda one: one[0]}
+    callbacks = [second, EarlyStoppingByHand()]
+    transformers.Trainer(Classifier(), arguments, callbacks=callbacks, **data).train()
+    for callback in (first, second):
+        assert (callback.run.updates, callback.run._runtime.budget.total_steps) == (2, None)
+
+
 @pytest.mark.parametrize(("limit", "steps"), [("max_epochs", [3, 6]), ("max_steps", [1, 2])])
 def test_a_second_fit_gets_the_steps_that_are_left(limit, steps):
-    class Module(lightning.LightningModule, Classifier):
-        def training_step(self, inputs):
-            return self(**inputs)["loss"]
-
-        def forward(self, **inputs):
-            return Classifier.forward(self, **inputs)
-
-        def configure_optimizers(self):
-            return sgd(self)
-
     callback, module, seen = integrations.LightningCallback("O0"), Module(), []
-    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=[callback], **{limit: 1}, **quiet)
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[callback], **{limit: 1}, **QUIET)
     for _ in range(2):
         trainer.fit(module, DataLoader(batches()[:3], batch_size=None))
         seen.append((callback.run.updates, callback.run._runtime.budget.total_steps))

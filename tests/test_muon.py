@@ -145,7 +145,7 @@ def by_scheduler(optimizer):
 
 @pytest.mark.parametrize("rate", [1e-5, 1e-2])
 @pytest.mark.parametrize("set_rate", [by_hand, by_scheduler])
-def test_rate_follows_the_schedules_shape_and_not_its_height(rate, set_rate):
+def test_a_given_rate_follows_the_schedules_shape_and_not_its_height(rate, set_rate):
     expected = torch.tensor(SHAPE[:12])
     torch.testing.assert_close(step_sizes(rate, set_rate), expected, atol=0.03, rtol=0)
 
@@ -154,6 +154,29 @@ def test_rate_follows_the_schedules_shape_and_not_its_height(rate, set_rate):
 def test_rate_recovers_when_the_optimizer_was_built_with_a_placeholder(built_with):
     sizes = step_sizes(built_with, lambda optimizer: by_hand(optimizer, 1e-4))
     torch.testing.assert_close(sizes[6:], torch.tensor(SHAPE[6:12]), atol=0.03, rtol=0)
+
+
+def first_step(kind, rate, factor=1.0):
+    model = mlp()
+    optimizer, before = kind(model.parameters(), rate), model[2].weight.clone()
+    run = with_muon(model, optimizer)
+    (factor * model(torch.ones(4, 6)).sin().mean()).backward()
+    optimizer.step()
+    assert "steps in spectral norm" in " ".join(run.report().split())
+    return (model[2].weight - before).norm().item()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_a_higher_learning_rate_moves_further_and_a_tiny_one_little(kind):
+    sizes = [first_step(kind, 10.0**power) for power in range(-7, -1)]
+    assert sizes == sorted(set(sizes))
+    assert sizes[1] == pytest.approx(10 * sizes[0], rel=0.1)
+    assert sizes[1] < sizes[-1] / 50
+
+
+def test_sgds_learning_rate_counts_in_units_of_its_gradients():
+    summed, mean = first_step(torch.optim.SGD, 1e-6, 1000), first_step(torch.optim.SGD, 1e-3)
+    assert summed == pytest.approx(mean, rel=0.01)
 
 
 def test_normalized_weights_turn_by_the_rate_and_keep_their_norm():

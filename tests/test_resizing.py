@@ -168,6 +168,17 @@ def test_batch_norm_ends_a_short_run_with_the_statistics_of_full_images():
     assert norm.momentum == 0.1
 
 
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_one_update_in_ten_has_full_size_and_alone_gives_batch_norm_its_statistics(momentum):
+    model, means = small_resnet(), []
+    norm, model.bn1.momentum = model.bn1, momentum
+    norm.register_forward_pre_hook(lambda _, args: means.append(args[0].detach().mean((0, 2, 3))))
+    optimizer, _ = resized(model, steps=100)
+    assert train(model, optimizer, 12) == [16] * 9 + [32, 16, 16]
+    torch.testing.assert_close(norm.running_mean, means[-3] * (1 - 0.9**10 if momentum else 1))
+    assert (norm.momentum, norm.track_running_stats) == (momentum, True)
+
+
 class _Locator(nn.Module):
     """Takes its targets in pixels and returns its loss, whose shape never changes."""
 

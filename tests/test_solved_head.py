@@ -168,15 +168,14 @@ class Dropping(Classifier):
 @pytest.mark.parametrize(
     ("config", "steps", "smoothing", "is_quiet", "is_frozen"),
     [
-        ({"use": "auto"}, 100, 0, True, True),
-        ({"use": "auto"}, 400, 0, True, False),
+        ({"use": "auto"}, 100, 0, True, False),
         ({"use": "auto"}, 100, 0.1, False, False),
-        ({"use": "auto", "dropout": True, "depth": 0}, 100, 0, False, False),
+        ({"use": "auto", "dropout": True}, 100, 0, False, False),
         ({}, 100, 0, False, False),
         ({"dropout": False, "depth": 0.5}, 400, 0, True, True),
     ],
 )
-def test_while_it_solves_dropout_is_off_and_a_short_run_freezes_the_lower_half(
+def test_while_it_solves_dropout_is_off_and_it_freezes_only_when_asked(
     config, steps, smoothing, is_quiet, is_frozen
 ):
     model, tokens, dropped = Dropping(), torch.randint(50, (32, 8)), []
@@ -202,7 +201,13 @@ def test_while_it_solves_dropout_is_off_and_a_short_run_freezes_the_lower_half(
 
 @pytest.mark.parametrize(
     ("steps", "config", "solved"),
-    [(100, {}, 200), (300, {}, 300), (501, {}, 200), (300, {"solved_head": {}}, 200)],
+    [
+        (100, {}, 200),
+        (300, {}, 300),
+        (501, {}, 499),
+        (900, {}, 200),
+        (300, {"solved_head": {}}, 200),
+    ],
 )
 def test_fast_solves_a_short_run_to_its_end(steps, config, solved):
     model, tokens = Classifier(), torch.randint(50, (20, 2))

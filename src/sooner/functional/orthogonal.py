@@ -23,7 +23,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = matrices.reshape(-1, *matrices.shape[-2:])
     tiny = torch.finfo(x.dtype).tiny
     # In two steps, so that the squares of very small or large entries stay in range.
-    x = x / torch.linalg.vector_norm(x, torch.inf, (1, 2), keepdim=True).clamp_min(tiny)
+    x = x / x.abs().amax((1, 2), keepdim=True).clamp_min(tiny)
     x = x / torch.linalg.vector_norm(x, 2, (1, 2), keepdim=True).clamp_min(tiny)
     is_precise = torch.finfo(x.dtype).bits >= 32
     iterate = _on_gram_matrix if is_precise and x.shape[2] >= 2 * x.shape[1] else _directly

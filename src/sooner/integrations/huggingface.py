@@ -9,7 +9,7 @@ from sooner._torch_private import without_compiler
 from sooner.errors import ConfigError
 from sooner.integrations.huggingface_last_moment import LastMoment, calling_trainer
 from sooner.integrations.metrics import metrics_of
-from sooner.integrations.staged import Habits, StagedBoost
+from sooner.integrations.staged import Habits, StagedBoost, may_stop_early
 from sooner.run import Run
 
 
@@ -33,8 +33,10 @@ class HuggingFaceCallback(LastMoment):
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         _refuse_unsupported(args)
         super().on_train_begin(args, state, control)
+        trainer = calling_trainer()
+        is_cap = trainer is not None and may_stop_early(trainer.callback_handler.callbacks)
         habits = Habits(
-            steps=state.max_steps,
+            steps=None if is_cap else state.max_steps,
             accumulates=args.gradient_accumulation_steps > 1,
             clips=bool(args.max_grad_norm),
             compiles=bool(args.torch_compile),

@@ -12,7 +12,7 @@ from sooner._torch_private import compiled_module, without_compiler
 from sooner.errors import ConfigError, suggest
 from sooner.integrations.lightning_last_moment import LastMoment
 from sooner.integrations.metrics import log_to_lightning
-from sooner.integrations.staged import Habits, StagedBoost
+from sooner.integrations.staged import Habits, StagedBoost, may_stop_early
 from sooner.optim.optimizers import parameters_of
 from sooner.run import Run
 from sooner.runtime.core import runtime_of
@@ -53,7 +53,8 @@ class LightningCallback(LastMoment):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        steps = _steps_of_this_fit(trainer)
+        is_cap = may_stop_early(trainer.callbacks)  # type: ignore[attr-defined]
+        steps = math.inf if is_cap else _steps_of_this_fit(trainer)
         habits = Habits(
             steps=int(steps) if 0 < steps < math.inf else None,
             accumulates=trainer.accumulate_grad_batches > 1,

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,12 @@ def _plan(options: dict[str, Any]) -> Selection:
 def planned_methods(options: dict[str, Any]) -> list[Technique]:
     """Those that `boost` would take for these arguments. It raises for a wrong one."""
     return _plan(options).methods
+
+
+def may_stop_early(callbacks: Iterable[object]) -> bool:
+    """Then a trainer's length is only a cap. The name is the same in all of their packages."""
+    kinds = (kind for callback in callbacks for kind in type(callback).__mro__)
+    return any("EarlyStopping" in kind.__name__ for kind in kinds)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from sooner.transforms.float32_convolutions import (
     Float32Convolutions as Float32Convolutions,
 )
 from sooner.transforms.im2col import Im2col as Im2col
+from sooner.transforms.lookups import Lookups as Lookups
 from sooner.transforms.onednn import OneDnn as OneDnn
 from sooner.transforms.tf32 import TF32 as TF32
 from sooner.transforms.cudnn_autotune import CudnnAutotune as CudnnAutotune
@@ -44,6 +45,7 @@ from sooner.methods.mindspore.clipping import ClipNorm as ClipNorm
 
 from sooner.methods.fewer_steps.initialisation import Initialisation as Initialisation
 from sooner.methods.fewer_steps.muon import Muon as Muon
+from sooner.methods.fewer_steps.soap import Soap as Soap
 from sooner.methods.fewer_steps.polora import PoLoRA as PoLoRA
 from sooner.methods.fewer_steps.resizing import Resizing as Resizing
 from sooner.methods.fewer_steps.progressive_freezing import (

@@ -19,10 +19,10 @@ def advance_momentum(
 ) -> Sequence[Tensor]:
     """Returns Nesterov's look-ahead."""
     gradients = [p.grad for p in batch if p.grad is not None]
-    states = [_state_of(optimizer, parameter, group) for parameter in batch]
     if isinstance(optimizer, SGD):
-        buffers, portion = [state["momentum_buffer"] for state in states], 1.0
+        buffers, portion = [_sgd_buffer(optimizer, parameter) for parameter in batch], 1.0
     else:
+        states = [adam_state(optimizer, parameter, group) for parameter in batch]
         buffers, portion = [state["exp_avg"] for state in states], 1 - momentum
         squares, decay = [state["exp_avg_sq"] for state in states], float(group["betas"][1])
         torch._foreach_mul_(squares, decay)
@@ -35,12 +35,17 @@ def advance_momentum(
     return ahead
 
 
-def _state_of(optimizer: Optimizer, parameter: Tensor, group: Group) -> dict[str, Any]:
+def _sgd_buffer(optimizer: Optimizer, parameter: Tensor) -> Tensor:
+    state = optimizer.state[parameter]
+    if state.get("momentum_buffer") is None:
+        state["momentum_buffer"] = torch.zeros_like(parameter)
+    buffer: Tensor = state["momentum_buffer"]
+    return buffer
+
+
+def adam_state(optimizer: Optimizer, parameter: Tensor, group: Group) -> dict[str, Any]:
     state: dict[str, Any] = optimizer.state[parameter]
-    if isinstance(optimizer, SGD):
-        if state.get("momentum_buffer") is None:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
-    elif not state:
+    if not state:
         on_device = group["fused"] or group["capturable"]
         state["step"] = torch.zeros((), device=parameter.device if on_device else "cpu")
         slots = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]

@@ -18,6 +18,8 @@ class Architecture:
     # Whether 2-D convolutions are most of the arithmetic.
     is_convolutional: bool
     is_transformer: bool
+    # Whether all of its products are linear layers, with no attention between them.
+    is_perceptron: bool
     has_norms: bool
     # Whether it looks its inputs up in an embedding.
     reads_tokens: bool
@@ -38,12 +40,14 @@ class Architecture:
             any(op.name == "softmax" and len(op.shape) > 2 for op in trace.ops)
             and any(op.name in _PRODUCTS and len(op.activations) > 1 for op in trace.ops)
         )
+        convolves = any(name.startswith("conv") for name in names)
         heads = [op for op, p, _ in linear_maps(trace) if weights[p].is_head and p.dim() == 4]
         inputs = {s.shape[2:] for op in trace.ops for s in op.inputs if s.name == "input"}
         sizes = [op.shape[2:] for op in heads if math.prod(op.shape[2:]) > 1]
         return cls(
             is_convolutional=is_feedforward and 2 * in_kernels > flops,
             is_transformer=is_feedforward and attends,
+            is_perceptron=is_feedforward and not attends and not convolves,
             has_norms=bool(norm_layers(trace)),
             reads_tokens=any(op.name == "embedding" and op.from_input for op in trace.ops),
             is_dense=bool(sizes),

@@ -7,6 +7,7 @@ from typing import Any
 from sooner.profile.trace import Trace
 
 _CROSS_ENTROPIES = {"NllLoss", "NllLoss2D", "LogSoftmax"}
+_BINARY = {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "Softplus", "LogSigmoid"}
 _REDUCTIONS = {"Sum", "Mean"}
 # What stands between a loss function and `backward`: scaling, masking, summing and reshaping.
 _LINEAR = {"Add", "Sub", "Mul", "Div", "Neg", "MaskedFill", "Index", "Gather", "Stack", "Cat"}
@@ -19,16 +20,25 @@ class Objective(enum.Enum):
     CROSS_ENTROPY = enum.auto()
     # With a factor for each sample: a mask or soft labels, but perhaps a policy's advantages.
     WEIGHTED_CROSS_ENTROPY = enum.auto()
+    # Beside other terms, such as Dice's loss, a box's distance or a penalty.
+    SUM_WITH_CROSS_ENTROPY = enum.auto()
     SQUARED_ERROR = enum.auto()
+    # Of squares that are written by hand, as a physics-informed network's residuals are.
+    SUM_OF_POWERS = enum.auto()
     OTHER = enum.auto()
 
 
 def objective_of(loss_node: Any, trace: Trace) -> Objective:
-    """`loss_node` is the loss's `grad_fn`. A sum of different losses is `OTHER`."""
+    """`loss_node` is the loss's `grad_fn`."""
     terms, is_weighted = _terms(loss_node, trace)
     if terms and terms <= _CROSS_ENTROPIES:
         return Objective.WEIGHTED_CROSS_ENTROPY if is_weighted else Objective.CROSS_ENTROPY
-    return Objective.SQUARED_ERROR if terms == {"MseLoss"} else Objective.OTHER
+    # With a binary one beside it, the model may well be a discriminator.
+    if "NllLoss" in {term.removesuffix("2D") for term in terms} and terms.isdisjoint(_BINARY):
+        return Objective.SUM_WITH_CROSS_ENTROPY
+    if terms and terms <= {"MseLoss", "Pow"}:
+        return Objective.SUM_OF_POWERS if "Pow" in terms else Objective.SQUARED_ERROR
+    return Objective.OTHER
 
 
 def is_smoothed(loss_node: Any, trace: Trace) -> bool:

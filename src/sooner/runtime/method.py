@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sooner.distributed.collectives import Collectives
-from sooner.profile.sandbox import Inputs
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Backward, Call, Update
 from sooner.runtime.technique import AUTO as AUTO
@@ -111,9 +110,6 @@ class ChecksItself(Protocol):
 
     def begin_update(self, dry_run: DryRun) -> None:
         """The first training pass of an update is about to begin, on all ranks."""
-
-    def before_evaluation(self, inputs: Inputs) -> None:
-        """The loop calls the model in evaluation mode."""
 
 
 @runtime_checkable

@@ -278,10 +278,7 @@ class ForwardPasses:
         if kind == Kind.TRAINING:
             return self._begin_training(dry_run)
         self._leave_training(kind)
-        if kind != Kind.WITHOUT_GRADIENTS:
-            for method in self._checkers:
-                method.before_evaluation(inputs)
-        elif self._tuner is not None and not run_state.is_sharded:
+        if kind == Kind.WITHOUT_GRADIENTS and self._tuner is not None and not run_state.is_sharded:
             self._tuner.before_pass(dry_run, may_record=False)
         wrappers.announce(kind, inputs)
         return OnePass(wrappers, entry, inputs, kind, pipeline.suspects)

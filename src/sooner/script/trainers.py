@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -90,6 +91,7 @@ def _add_callback(session: Session, discovery: Discovery, trainer: Any) -> Itera
 def _tell_length(session: Session, discovery: Discovery, trainer: Any) -> Iterator[None]:
     """The package `pytorch_lightning` does not take the callbacks of `lightning`."""
     from sooner.integrations.metrics import log_to_lightning
+    from sooner.integrations.staged import may_stop_early
 
     class Sooner(sys.modules["pytorch_lightning"].Callback):  # type: ignore[misc]
         def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -98,7 +100,8 @@ def _tell_length(session: Session, discovery: Discovery, trainer: Any) -> Iterat
     callback = Sooner()
     if not _spawns(trainer):
         trainer.callbacks.insert(0, callback)
-    session.find_length = lambda: trainer.estimated_stepping_batches
+    is_cap = may_stop_early(trainer.callbacks)
+    session.find_length = lambda: math.inf if is_cap else trainer.estimated_stepping_batches
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from sooner.runtime.method import Method
 # above those that were measured, and Muon's lead fades between these two lengths.
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
+_WITH_SOAP = 0.7
 # A longer plain run has had the time to fit its head.
 _WITH_SOLVED_HEAD, _SHORT_FINE_TUNING = 0.8, 400
 
@@ -20,6 +21,8 @@ def share_of_usual_steps(
     """An estimate of how long a run with these methods must be to match a plain one."""
     if "solved_head" in applied:
         return _WITH_SOLVED_HEAD if (updates or math.inf) <= _SHORT_FINE_TUNING else 1.0
+    if "soap" in applied:
+        return _WITH_SOAP
     if "muon" not in applied:
         return _OTHERWISE if "norm_tuning" in applied else 1.0
     # Muon takes smaller steps in a loop without a schedule, and fewer with an interval.

@@ -1,6 +1,5 @@
 """The base of methods that change the result, and that level "fast" chooses by rules."""
 
-import math
 from typing import Any, ClassVar
 
 from torch.optim import Optimizer
@@ -19,9 +18,6 @@ from sooner.settings import Auto
 
 UNPROVEN_WHEN_PRETRAINED = "the weights are pretrained, and it has shown no gain in fine-tuning"
 _WAITING = "waits for the first update"
-# Cheaper steps teach less. A shorter run has no time to make up for that, and in a longer one
-# Muon's lead, which pays for them, has shrunk.
-UPDATES_FOR_CHEAPER_STEPS = (250, 5000)
 
 
 class RuleBased(Method):
@@ -29,6 +25,7 @@ class RuleBased(Method):
 
     levels: ClassVar[tuple[str, ...]] = ("fast",)
     gives_way_to: ClassVar[tuple[str, ...]] = ("dim_reduce",)
+    survey_type: ClassVar[type[Survey]] = Survey
     watches_forward = True
 
     @classmethod
@@ -43,7 +40,7 @@ class RuleBased(Method):
         self.use = use
 
     def set_up(self) -> None:
-        self._survey, self._own_schedule = Survey(self.context), OwnSchedule()
+        self._survey, self._own_schedule = self.survey_type(self.context), OwnSchedule()
         # The automatic choice, once it is made: "" to act, or else the reason against it.
         self._verdict: str | None = None
         self._planned_detail = ""
@@ -116,18 +113,19 @@ class RuleBased(Method):
         self._verdict = state.get("verdict") if self.is_automatic else None
         self._own_schedule.load_state_dict(state.get("own_schedule", {}))
 
-    def reason_against_length(self, least: float = 0, most: float = math.inf) -> str | None:
+    def reason_against_length(self) -> str | None:
         """For a method that follows the budget. It raises if that method was asked for."""
         budget = self.context.budget
         if not self.is_automatic:
             budget.require(self.name)
         elif budget.is_open_ended:
             return "without total_steps the run's end is unknown"
-        elif budget.total_steps is not None and budget.total_steps < least:
-            return f"it has shown no gain in runs of under {least:,} updates"
-        elif budget.total_seconds is None and (budget.total_steps or 0) > most:
-            return f"it has not been measured in runs of over {most:,} updates"
         return None
+
+    def share_of_run(self, updates: int) -> float:
+        """For the automatic choice, which leaves a short run so many ordinary updates."""
+        total = self.context.budget.total_steps
+        return updates / total if self.is_automatic and total else 0.0
 
     def stay_out(self, reason: str | None) -> None:
         """At set-up: given a reason, it takes no part in this run."""

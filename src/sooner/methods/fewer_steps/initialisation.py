@@ -84,7 +84,8 @@ class Initialisation(RuleBased):
             for parameter in parameters:
                 parameter.mul_(factor)
         for table in positions:
-            table.copy_(_sinusoids(*table.shape) * (_SINUSOID_SCALE * float(table.std())))
+            waves = _sinusoids(*table.shape).to(table) * (_SINUSOID_SCALE * float(table.std()))
+            table.copy_(waves.where(self._learnt_rows(table), table))
         notes = {
             f"residual branches start at scale {_BRANCH_SCALE}": len(scales),
             f"embeddings start at {_EMBEDDING_SCALE} of their size": len(tables),
@@ -92,6 +93,15 @@ class Initialisation(RuleBased):
         }
         self.report_applied("; ".join(f"{count} {note}" for note, count in notes.items() if count))
         return None
+
+    def _learnt_rows(self, table: nn.Parameter) -> Tensor:
+        """A row for padding gets no gradient, so it would keep any value that we gave it."""
+        rows = table.any(1, keepdim=True)
+        for module in self.context.model.modules():
+            index = getattr(module, "padding_idx", None)
+            if isinstance(module, nn.Embedding) and module.weight is table and index is not None:
+                rows[index] = False
+        return rows
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"outcome": self._outcome}

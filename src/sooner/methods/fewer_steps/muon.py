@@ -46,6 +46,9 @@ _PLANNED_HORIZON, _OPEN_HORIZON = (8, 1000), (2, _USUAL_UPDATES)
 _MOMENTUM = 0.8
 # The root mean square of a typical Adam update, in units of its rate (Liu et al., 2502.16982).
 _ADAM_STEP = 0.2
+# Where the user's optimizer would move a typical entry by this much at its peak, Muon takes half
+# of its full step. Under Adam, that is a learning rate of 1e-4.
+_HALVING_STEP = 2e-5
 # For the automatic choice: below this share of the leading rate, a group's own steps are larger.
 _LEAST_SHARE = 0.05
 # For the automatic choice: in a transformer, Muon warms up this many times as fast as the schedule.
@@ -58,7 +61,7 @@ class Muon(InsideOptimizer):
     """Steps each hidden weight along its orthogonalized Nesterov momentum.
 
     `rate` is the step at the peak of the user's schedule. By default it follows from the run's
-    length, and for pretrained weights from the user's own rate.
+    length and the user's own learning rate.
     """
 
     name = "muon"
@@ -78,6 +81,8 @@ class Muon(InsideOptimizer):
         self._weights: dict[Tensor, Weight] = {}
         # Hidden weights move once in this many updates. Their momentum follows every gradient.
         self.interval = 1
+        # The root mean square of the first gradients, which SGD's learning rate multiplies.
+        self._gradient_size = 0.0
         self.enter_optimizer((SGD, Adam), "SGD, Adam and AdamW")
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
@@ -94,10 +99,25 @@ class Muon(InsideOptimizer):
         share = sum(p.numel() for p in self._weights) / sum(p.numel() for p in trained)
         self.report_applied(
             f"{len(self._weights)} tensors, {share:.0%} of the trained parameters; "
-            f"orthogonalized in {' and '.join(sorted(dtypes)).replace('torch.', '')}"
+            f"orthogonalized in {' and '.join(sorted(dtypes)).replace('torch.', '')}; "
+            + self._note_on_units()
             + self._note_on_interval()
         )
         return None
+
+    def _note_on_units(self) -> str:
+        if self._is_pretrained and self.rate is None and isinstance(self._optimizer, Adam):
+            return "its steps have the size of Adam's at your learning rate"
+        units = dict.fromkeys(
+            "as shares of each weight's norm"
+            if weight.is_normalized and not self._is_pretrained
+            else "in spectral norm"
+            for weight in self._weights.values()
+        )
+        scaling = (
+            "its rate" if self.rate else "a rate of its own, which a low learning rate shrinks"
+        )
+        return f"it steps {' or '.join(units)}, at {scaling}"
 
     def _dtype_for(self, parameter: Tensor, weight: Weight) -> torch.dtype:
         is_small = parameter.is_cpu and min(matrix_shape(parameter, weight)) < _LEAST_BFLOAT16_SIDE
@@ -128,6 +148,8 @@ class Muon(InsideOptimizer):
             return
         groups, peak = optimizer.param_groups, self._peak.follow(self._leading_groups)
         leading = max(learning_rate_of(groups[index]) for index in self._leading_groups)
+        own_step = peak * self._step_per_learning_rate()
+        self._boldness = own_step / (own_step + _HALVING_STEP)
         if self._peak.is_climbing and self.architecture and self.architecture.is_transformer:
             peak = max(leading, peak / _WARM_UP_STEEPNESS)
         with torch.autocast(next(iter(self._weights)).device.type, enabled=False):
@@ -139,6 +161,17 @@ class Muon(InsideOptimizer):
                 for stacks in batches_of(taken, self._weights):
                     self._step(stacks, group, learning_rate, peak)
                 hide_gradients(update.scope, taken)
+
+    def _step_per_learning_rate(self) -> float:
+        if isinstance(self._optimizer, Adam) or self.rate is not None:
+            return _ADAM_STEP
+        if not self._gradient_size:
+            gradients = [p.grad for p in self._weights if p.grad is not None]
+            norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
+            count = sum(gradient.numel() for gradient in gradients)
+            self._gradient_size = norm / math.sqrt(count) if 0 < norm < math.inf else 0.0
+        momentum = self._optimizer.param_groups[self._leading_groups[0]]["momentum"]
+        return self._gradient_size / max(1 - float(momentum), 0.01)
 
     def _step(self, stacks: list[Stack], group: Group, learning_rate: float, peak: float) -> None:
         batch = [parameter for stack in stacks for parameter in stack.parameters]
@@ -198,7 +231,7 @@ class Muon(InsideOptimizer):
         turn = self._peak_rate(_NORMALIZED_RATE)
         is_classifier = self.architecture is not None and not self.architecture.is_dense
         if is_classifier and self.rate is None and not self._own_schedule.is_planned:
-            return min(turn, _LARGEST_LASTING_TURN)
+            return min(turn, self._boldness * _LARGEST_LASTING_TURN)
         return turn
 
     def _peak_rate(self, usual: float) -> float:
@@ -212,17 +245,20 @@ class Muon(InsideOptimizer):
             stretch, least = _PLANNED_HORIZON if is_planned else _OPEN_HORIZON
             length = min(budget.expected_updates or math.inf, max(stretch * budget.updates, least))
         steps = max(length / self.interval, _USUAL_UPDATES / 2)
-        return float(usual * (steps / _USUAL_UPDATES) ** _LENGTH_EXPONENT)
+        return float(self._boldness * usual * (steps / _USUAL_UPDATES) ** _LENGTH_EXPONENT)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | ({"interval": self.interval} if self.interval > 1 else {})
+        own = {"interval": self.interval, "gradient_size": self._gradient_size}
+        return super().state_dict() | own
 
     def check_state(self, state: dict[str, Any]) -> None:
         super().check_state(state)
         interval = state.get("interval", 1)
-        if not isinstance(interval, int) or interval < 1:
+        is_size = isinstance(state.get("gradient_size", 0.0), float)
+        if not (isinstance(interval, int) and interval >= 1 and is_size):
             raise KeyError(self.name)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.interval = state.get("interval", 1) if self.is_automatic else 1
+        self._gradient_size = state.get("gradient_size", 0.0)

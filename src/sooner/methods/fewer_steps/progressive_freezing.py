@@ -10,11 +10,7 @@ from torch.optim import Optimizer
 
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number
-from sooner.methods.fewer_steps.base import (
-    UNPROVEN_WHEN_PRETRAINED,
-    UPDATES_FOR_CHEAPER_STEPS,
-    RuleBased,
-)
+from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, RuleBased
 from sooner.methods.fewer_steps.light_body import in_evaluation_mode
 from sooner.optim.learning_rates import scale_step
 from sooner.optim.optimizers import runs_line_search
@@ -33,6 +29,8 @@ _ANNEALING = 0.15
 _STAGES = 5
 # The share of stored statistics that may date from before the annealing.
 _MOST_STALE = 0.05
+# For the automatic choice: the first layers need so many updates, however short the run is.
+_LEAST_UPDATES = 140
 
 
 @dataclass
@@ -66,7 +64,7 @@ class ProgressiveFreezing(RuleBased):
 
     def set_up(self) -> None:
         super().set_up()
-        self.stay_out(self.reason_against_length(*UPDATES_FOR_CHEAPER_STEPS))
+        self.stay_out(self.reason_against_length())
         self._installed = self.context.until_removal()
         self._sections: list[_Section] = []
 
@@ -81,7 +79,9 @@ class ProgressiveFreezing(RuleBased):
             model = self._survey.architecture
             if not (model.is_convolutional and model.has_norms) or model.is_dense:
                 return "it has shown a gain only in convolutional classifiers with norm layers"
-        self._sections = self._cut(trace, weights)
+        if (start := max(self.start, self.share_of_run(_LEAST_UPDATES))) >= 1:
+            return f"every layer learns for at least {_LEAST_UPDATES} updates"
+        self._sections = self._cut(trace, weights, start)
         if not self._sections:
             return "the model has no prefix of layers that can stop before its head"
         for section in self._sections:
@@ -95,15 +95,15 @@ class ProgressiveFreezing(RuleBased):
         )
         return None
 
-    def _cut(self, trace: Trace, weights: dict[nn.Parameter, Weight]) -> list[_Section]:
+    def _cut(
+        self, trace: Trace, weights: dict[nn.Parameter, Weight], start: float
+    ) -> list[_Section]:
         trained = self.context.trained_parameters()
         # What the user froze before the first trained layer has no backward pass to save.
         first = next((i for i, p in enumerate(weights) if p in trained), 0)
         flops = {p: weight.flops for p, weight in list(weights.items())[first:]}
         prefix_flops = self.depth * sum(flops.values())
-        sections = [
-            _Section(self.start + (1 - self.start) * index / _STAGES) for index in range(_STAGES)
-        ]
+        sections = [_Section(start + (1 - start) * index / _STAGES) for index in range(_STAGES)]
         section, done = sections[0], 0
         for entry in trace.timeline if prefix_flops else ():
             if isinstance(entry, nn.Module):

@@ -3,12 +3,13 @@
 from torch.optim import Adam
 
 from sooner.methods.fewer_steps.advice import share_of_usual_steps
+from sooner.methods.fewer_steps.dense_survey import DenseSurvey
 from sooner.methods.fewer_steps.survey import Survey
 from sooner.optim.optimizers import innermost
 from sooner.profile.freshness import sign_of_training
 from sooner.profile.trace import Trace
 from sooner.runtime.context import Context
-from sooner.runtime.events import Backward, Batch
+from sooner.runtime.events import Backward
 
 
 class Prospect:
@@ -22,12 +23,9 @@ class Prospect:
     def look(self, context: Context, trace: Trace, backward: Backward) -> None:
         if len(context.optimizers) > 1 or context.is_sharded:
             return
-        survey = Survey(context, judge=lambda: sign_of_training(context.model) is not None)
-        if survey.reason_against_model(trace, backward.batch):
-            return
-        survey.note(backward)
-        batches: list[Batch] = [backward.batch] * context.calls_per_update
-        if survey.reason_against_batches(batches, None):
+        if _accepts(DenseSurvey, context, trace, backward):
+            self.methods = ["soap"]
+        if (survey := _accepts(Survey, context, trace, backward)) is None:
             return
         model, optimizer = survey.architecture, innermost(context.optimizer)
         self._interval = survey.muon_interval
@@ -41,3 +39,14 @@ class Prospect:
     def share_of_usual_steps(self, updates: float) -> float:
         methods = self.methods + ["schedule"] * self._lacks_schedule
         return share_of_usual_steps(methods, updates, self._interval)
+
+
+def _accepts(
+    kind: type[Survey], context: Context, trace: Trace, backward: Backward
+) -> Survey | None:
+    survey = kind(context, judge=lambda: sign_of_training(context.model) is not None)
+    if survey.reason_against_model(trace, backward.batch):
+        return None
+    survey.note(backward)
+    batches = [backward.batch] * context.calls_per_update
+    return None if survey.reason_against_batches(batches, None) else survey

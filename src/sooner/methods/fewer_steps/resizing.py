@@ -1,5 +1,6 @@
 """Progressive resizing: most of a run trains on smaller, cheaper images."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,15 +10,10 @@ from torch import Tensor
 from sooner._torch_private import is_batch_norm
 from sooner.errors import ConfigError, real_number, summarize
 from sooner.functional.resizing import agreement, kept_variance, shrink_images
-from sooner.methods.fewer_steps.base import (
-    UNPROVEN_WHEN_PRETRAINED,
-    UPDATES_FOR_CHEAPER_STEPS,
-    RuleBased,
-)
+from sooner.methods.fewer_steps.base import UNPROVEN_WHEN_PRETRAINED, RuleBased
 from sooner.methods.fewer_steps.fitted_positions import FittedPositions, Size
 from sooner.profile.images import ImageEntry, find_image_entry
 from sooner.profile.pytree import map_tensors, tensors_in
-from sooner.profile.sandbox import Inputs
 from sooner.profile.trace import Trace
 from sooner.runtime.dry_run import DryRun
 from sooner.runtime.events import Call, Update
@@ -25,10 +21,7 @@ from sooner.runtime.method import Stage
 from sooner.settings import Part, PositiveShare
 
 _NOT_AN_INPUT = "its images could not be found among its inputs"
-_EVALUATES = (
-    "the loop evaluates in mid-run, and might act on the low scores that resizing gives; if it "
-    'only logs them, pass config={"resizing": {}}'
-)
+_OTHER_TERMS = "the loss has further terms, whose targets may be measured in pixels"
 _LEAST_PIXELS = 12
 # Photographs and clean digits keep over 90% at half their size.
 _LEAST_KEPT_VARIANCE = 0.8
@@ -39,7 +32,11 @@ _LEAST_AGREEMENT = 0.85
 _CHECKS, _AGREEMENT_CHECKS = 16, 4
 # The share of the small-image time that the smallest size takes.
 _FIRST_STAGE = 2 / 3
+# Meanwhile one update in so many has full size, which keeps validation scores meaningful.
+_FULL_SIZE_INTERVAL = 10
 _CATCH_UP_UPDATES = 10
+# For the automatic choice: so many updates at the end have full size, however short the run is.
+_LEAST_FULL_UPDATES = 100
 
 
 class Resizing(RuleBased):
@@ -65,9 +62,9 @@ class Resizing(RuleBased):
 
     def set_up(self) -> None:
         super().set_up()
-        self.stay_out(self.reason_against_length(*UPDATES_FOR_CHEAPER_STEPS))
+        self.stay_out(self.reason_against_length())
         self._stopped: str | None = None
-        self._has_evaluated, self._checks = False, 0
+        self._checks, self._until = 0, self.until
         self._installed = self.context.until_removal()
         self._scales: tuple[float, ...] = ()
         # The present pass's scale, and the size that it gave.
@@ -76,6 +73,8 @@ class Resizing(RuleBased):
         self._kept: float | None = None
         # Updates at full size since the last one on small images, while statistics catch up.
         self._since_small: int | None = None
+        # For how many updates the present one stands in BatchNorm's statistics.
+        self._weight = 1
 
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         self._installed.close()
@@ -84,6 +83,9 @@ class Resizing(RuleBased):
             return entry
         if self.is_automatic and self.context.is_pretrained:
             return UNPROVEN_WHEN_PRETRAINED
+        self._until = min(self.until, 1 - self.share_of_run(_LEAST_FULL_UPDATES))
+        if self._until <= 0:
+            return f"the last {_LEAST_FULL_UPDATES} updates keep their size"
         self._entry: ImageEntry = entry
         # The coarsest feature map keeps 2×2 cells, or its kernels' outer taps would stop learning.
         self._least_side = max(_LEAST_PIXELS * self.is_automatic, 2 * entry.total_stride)
@@ -100,7 +102,7 @@ class Resizing(RuleBased):
             if not (reason := self._reason_against_sizes(dry_run, full)):
                 sizes = dict.fromkeys(self._size_at(entry.size, scale) for scale in self._scales)
                 self.report_applied(
-                    f"{', then '.join(map(_pixels, sizes))}; full size from {self.until:.0%} on"
+                    f"{', then '.join(map(_pixels, sizes))}; full size from {self._until:.0%} on"
                 )
                 return None
             reasons.append(reason)
@@ -115,6 +117,8 @@ class Resizing(RuleBased):
         intercept, entry = self.context.intercept, self._entry
         for module in entry.position_adders:
             self._installed.callback(intercept(module, self._with_fitted_positions))
+        for norm in filter(is_batch_norm, self.context.model.modules()):
+            self._installed.callback(intercept(norm, functools.partial(self._run_norm, norm)))
         if self._at_first_layer:
             self._installed.callback(intercept(entry.layer, self._with_smaller_images))
 
@@ -140,25 +144,21 @@ class Resizing(RuleBased):
         return self._will_reach_its_end() or self.context.updates > 0
 
     def reason_against_loop(self, update: Update) -> str | None:
-        if (reason := super().reason_against_loop(update)) or self._will_reach_its_end():
+        reason = super().reason_against_loop(update)
+        reason = reason or self.context.any_reason(_OTHER_TERMS * self._survey.has_other_terms)
+        if reason or self._will_reach_its_end():
             return reason
         return "the loop has no schedule of its own, so it may stop while images are small"
 
     def _will_reach_its_end(self) -> bool:
         return self._own_schedule.is_planned or self.context.budget.total_seconds is not None
 
-    def before_evaluation(self, inputs: Inputs) -> None:
-        if self.is_automatic and self.applied and self._is_early():
-            self._has_evaluated = True
-            if not self.context.in_lockstep:
-                self.take_blame(_EVALUATES)
-
     def may_have_caused(self, error: Exception) -> bool:
         return self._scale < 1
 
     def take_blame(self, reason: str) -> None:
         """Leaves `failure` unset: one rank may stop alone, and must still plan with the rest."""
-        self._stopped = reason
+        self._stopped, self._weight = reason, 1
         self.stand_aside(reason)
 
     def begin_update(self, dry_run: DryRun) -> None:
@@ -166,7 +166,7 @@ class Resizing(RuleBased):
         if self._verdict != "" or not self._is_early() or checks <= self._checks:
             return
         self._checks = checks
-        reason = self.context.any_reason(_EVALUATES if self._has_evaluated else self._stopped)
+        reason = self.context.any_reason(self._stopped)
         if not reason and self.applied and checks <= _AGREEMENT_CHECKS:
             reason = self.context.any_reason(self._reason_against_learning(dry_run))
         if reason:
@@ -192,27 +192,42 @@ class Resizing(RuleBased):
         )
 
     def _is_early(self) -> bool:
-        return self.context.budget.progress < self.until
+        return self.context.budget.progress < self._until
 
     def before_forward(self, call: Call) -> None:
         if not call.is_dry_run:
-            self._scale = self._scale_at(self.context.budget.progress) if self.applied else 1.0
-        call.is_temporary |= self._scale < 1
+            self._scale, self._weight = self._scale_and_weight()
+        call.is_temporary |= self._scale < 1 or self._weight != 1 or self._since_small is not None
         if self._scale < 1 and not self._at_first_layer:
             call.args, call.kwargs = map_tensors(self._smaller, (call.args, call.kwargs))
-        if self._scale == 1 and self._since_small is not None and not call.is_dry_run:
-            self._forget_small_statistics(call, 1 / (self._since_small + 1))
 
-    def _forget_small_statistics(self, call: Call, momentum: float) -> None:
-        """BatchNorm would take tens of steps for that, which a short run does not have left."""
-        call.is_temporary = True
-        for norm in filter(is_batch_norm, self.context.model.modules()):
-            if isinstance(own := norm.momentum, float) and 0 < own < momentum:
-                call.scope.callback(setattr, norm, "momentum", own)
-                vars(norm)["momentum"] = momentum
+    def _scale_and_weight(self) -> tuple[float, int]:
+        if not (self.applied and self._is_early()):
+            return 1.0, 1
+        if (self.context.updates + 1) % _FULL_SIZE_INTERVAL == 0:
+            return 1.0, _FULL_SIZE_INTERVAL
+        return self._scales[self.context.budget.progress >= _FIRST_STAGE * self._until], 0
+
+    def _run_norm(self, norm: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Its running statistics come from full-size images alone, as evaluation's are."""
+        is_catching_up = self._since_small is not None and not (self.applied and self._is_early())
+        if self._weight == 1 and not is_catching_up:
+            return forward(*args, **kwargs)
+        own = {"track_running_stats": norm.track_running_stats, "momentum": norm.momentum}
+        if not self._weight:
+            vars(norm)["track_running_stats"] = False
+        elif isinstance(norm.momentum, float) and norm.momentum > 0:
+            # At the end, they would take tens of steps to catch up, which a short run lacks.
+            least = 1 / ((self._since_small or 0) + 1) if self._weight == 1 else 0
+            vars(norm)["momentum"] = max(least, 1 - (1 - norm.momentum) ** self._weight)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            vars(norm).update(own)
 
     def after_update(self) -> None:
-        if self._scale < 1:
+        was_early, self._weight = self._weight != 1, 1
+        if was_early:
             self._since_small = 0
         elif self._since_small is not None:
             count = self._since_small + 1
@@ -226,11 +241,6 @@ class Resizing(RuleBased):
         super().load_state_dict(state)
         self._since_small, self._stopped = state.get("since_small"), state.get("stopped")
         self._checks = state.get("checks", 0)
-
-    def _scale_at(self, progress: float) -> float:
-        if progress >= self.until:
-            return 1.0
-        return self._scales[progress >= _FIRST_STAGE * self.until]
 
     def _size_at(self, size: Sequence[int], scale: float) -> Size:
         step, scale = self._entry.size_step, max(scale, self._least_side / max(1, min(size)))
@@ -263,7 +273,7 @@ class Resizing(RuleBased):
             return forward(*args, **kwargs)
 
     def unfinished(self) -> str | None:
-        if self.applied and self._scale < 1:
+        if self.applied and self._since_small == 0:
             return f"on small images ({_pixels(self._size)})"
         return None
 

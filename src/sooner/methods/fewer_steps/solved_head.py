@@ -1,7 +1,6 @@
 """A fresh classifier on pretrained features, solved in closed form while the body trains."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,10 +30,9 @@ _MEMORY_UPDATES, _MEMORY_EXAMPLES = 64, 24
 _TOLERANCE = 0.03
 # For the automatic choice. The solve grows with the cube of the width.
 _LEAST_CLASSES, _MOST_CLASSES, _MOST_WIDTH = 20, 1000, 1024
-# In so few updates, the lower layers would learn too little to repay their backward pass.
-_SHORT_RUN, _DEPTH = 150, 0.5
-# In a run of at most so many, the optimizer would have too little time to take the head over.
-_SOLVED_THROUGHOUT = 500
+# The optimizer takes the head over only if it then has so many updates. The automatic choice
+# solves for one update longer for each that a run falls short of it.
+_UPDATES_TO_TAKE_OVER = 600
 _OTHER_LOSS = "the loss is not cross-entropy on the head's output, unweighted and with hard labels"
 
 
@@ -43,7 +41,7 @@ class SolvedHead(RuleBased):
 
     `scale` multiplies its logits. From then on the optimizer alone trains it. Meanwhile
     `dropout=False` turns dropout off, and the first share `depth` of the model's arithmetic is
-    frozen. Only the automatic choice does either by default, and it solves a short run throughout.
+    frozen. The automatic choice turns dropout off, and solves a short run throughout.
     """
 
     name = "solved_head"
@@ -92,10 +90,7 @@ class SolvedHead(RuleBased):
         self._head, self._trace = heads[0], trace
         if self.is_automatic and (reason := self._reason_against_task(list(weights.values()))):
             return reason
-        is_short = (self.context.budget.total_steps or math.inf) <= _SHORT_RUN
-        is_whole = weights.keys() <= trained.keys()
-        usual = _DEPTH if self.is_automatic and is_short and is_whole else 0.0
-        depth = usual if self.depth is None else self.depth
+        depth = self.depth or 0.0
         self._lower = lower_layers(trace, trained.keys() - set(self._head.parameters()), depth)
         self.freezes = bool(self._lower)
         drops = not self.is_automatic if self.dropout is None else self.dropout
@@ -114,10 +109,11 @@ class SolvedHead(RuleBased):
 
     @property
     def _solved_updates(self) -> int:
-        length = self.context.budget.total_steps or math.inf
-        if self.is_automatic and "updates" not in self.arguments and length <= _SOLVED_THROUGHOUT:
-            return max(self.updates, int(length))
-        return self.updates
+        length = self.context.budget.total_steps
+        if not (self.is_automatic and length) or "updates" in self.arguments:
+            return self.updates
+        missing = _UPDATES_TO_TAKE_OVER - (length - self.updates)
+        return max(self.updates, min(length, self.updates + missing))
 
     @property
     def _has_solved(self) -> bool:

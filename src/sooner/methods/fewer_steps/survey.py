@@ -17,14 +17,14 @@ from sooner.profile.trace import Trace
 from sooner.runtime.context import Context
 from sooner.runtime.events import Backward, Batch, Update
 
-_MOST_EXTRA_FLOPS = 0.5
-# Where it would cost a language model more, Muon steps once in this many updates. That needs a
-# run of some length.
-_SMALL_BATCH_INTERVAL, _LEAST_UPDATES_FOR_INTERVAL = 4, 400
+MOST_EXTRA_FLOPS = 0.5
+# Where it would cost a language model more, Muon steps once in up to this many updates, as long
+# as that leaves it so many steps.
+_LONGEST_INTERVAL, _LEAST_STEPS = 4, 100
 # In a shorter run, a fresh convolutional network ended worse with Muon than without.
 _LEAST_UPDATES = 50
 _OTHER_MODEL = "it has shown a gain in convolutional networks and transformers only"
-_OTHER_LOSS = "it has shown no gain with this kind of loss"
+OTHER_LOSS = "it has shown no gain with this kind of loss"
 # The loop may average gradients by itself, and its replicas would then drift apart.
 _OWN_AVERAGING = "without DDP or FSDP2, each worker would decide from its own batches"
 
@@ -42,6 +42,7 @@ class Survey:
         self._trace: Trace | None = None
         self._objectives: set[Objective] = set()
         self.muon_interval = 1
+        self.has_other_terms = False
 
     @property
     def has_seen_model(self) -> bool:
@@ -68,7 +69,8 @@ class Survey:
 
     def note(self, backward: Backward) -> None:
         if self._trace is not None:
-            self._objectives.add(objective_of(backward.loss_node, self._trace))
+            self._objectives.add(objective := objective_of(backward.loss_node, self._trace))
+            self.has_other_terms |= objective == Objective.SUM_WITH_CROSS_ENTROPY
 
     def reason_against_loop(self, update: Update) -> str | None:
         """The same on all ranks, each of which must ask."""
@@ -80,29 +82,34 @@ class Survey:
     ) -> str | None:
         if self._context.collectives is None and has_other_ranks():
             return _OWN_AVERAGING
-        passes = sum(batch.size for batch in batches) / self._batch.size
+        return self._reason_against_update(sum(b.size for b in batches) / self._batch.size, ranks)
+
+    def _reason_against_update(self, passes: float, ranks: Collectives | None) -> str | None:
         is_known = bool(self._objectives) and self._objectives <= self._known_objectives()
         self._objectives.clear()
         own: Any = (is_known, 3 * passes * self.architecture.flops)
         everyone = gathered(ranks, own)
         if not all(is_known for is_known, _ in everyone):
-            return _OTHER_LOSS
+            return OTHER_LOSS
         extra = self._muon_flops / max(1, sum(flops for _, flops in everyone))
-        if extra > _MOST_EXTRA_FLOPS and self._allows_interval():
-            self.muon_interval = _SMALL_BATCH_INTERVAL
-        if extra / self.muon_interval > _MOST_EXTRA_FLOPS:
+        if extra > MOST_EXTRA_FLOPS:
+            self.muon_interval = self._longest_interval()
+        if extra / self.muon_interval > MOST_EXTRA_FLOPS:
             return f"with so small a batch, Muon would add {extra:.0%} to an update's arithmetic"
         return None
 
-    def _allows_interval(self) -> bool:
+    def _longest_interval(self) -> int:
         model, length = self.architecture, self._context.budget.total_steps or 0
-        return model.is_transformer and model.reads_tokens and length >= _LEAST_UPDATES_FOR_INTERVAL
+        is_language_model = model.is_transformer and model.reads_tokens
+        return min(_LONGEST_INTERVAL, max(1, length // _LEAST_STEPS)) if is_language_model else 1
 
     def _known_objectives(self) -> set[Objective]:
         model, known = self.architecture, {Objective.CROSS_ENTROPY}
         # A convolutional network without norms, under a weighted loss, is most likely a policy.
         if model.has_norms or model.is_transformer:
             known.add(Objective.WEIGHTED_CROSS_ENTROPY)
+            if not self.is_pretrained:
+                known.add(Objective.SUM_WITH_CROSS_ENTROPY)
         if model.keeps_image_size and model.has_norms and not self.is_pretrained:
             known.add(Objective.SQUARED_ERROR)
         return known
