@@ -74,11 +74,10 @@ newest:
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[demo]"
 	touch $@
 
-# The benchmarks' rivals. Composer's own pins would replace torch.
+# The rival of the benchmarks on fault tolerance.
 .venv/rivals.ready: .venv/dev.ready
-	$(BIN)/pip install --quiet --no-deps mosaicml==0.32.1 torch_optimizer pytorch-ranger
-	$(BIN)/pip install --quiet $(TORCH) coolname tabulate py-cpuinfo importlib-metadata requests psutil \
-		torchmetrics torchft==0.2.0 "opentelemetry-sdk<1.40" "opentelemetry-exporter-otlp-proto-http<1.40"
+	$(BIN)/pip install --quiet $(TORCH) torchft==0.2.0 "opentelemetry-sdk<1.40" \
+		"opentelemetry-exporter-otlp-proto-http<1.40"
 	touch $@
 
 # Without their dependencies, so that they cannot replace the pinned build of torch.

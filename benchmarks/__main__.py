@@ -10,24 +10,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Options, Results, describe_machine
-from benchmarks.quality import ARMS
-from benchmarks.rivals import RIVALS
+from benchmarks.headline import ARMS
 from benchmarks.tasks import TASKS
 from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
-SUITES = (
-    "safe_short",
-    "safe",
-    "headline",
-    "ablation",
-    "step_time",
-    "quality",
-    "freezing",
-    "overhead",
-)
+SUITES = ("safe_short", "safe", "headline", "freezing", "overhead")
 SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "lost_node", "commit")
-SUITES += ("autotuning", "compare", "trainers", "zoo")
+SUITES += ("autotuning", "compare", "zoo")
 # These read what Linux counts for a process, or fork.
 _LINUX_ONLY = ("traffic", "merge", "failures", "lost_node", "commit")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -35,7 +25,7 @@ _FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 def _length(text: str) -> tuple[str, int]:
     label, _, steps = text.rpartition("=")
-    if label not in ("fast", *filter(None, RIVALS)) or not steps.isdigit() or int(steps) < 2:
+    if label != "fast" or not steps.isdigit() or int(steps) < 2:
         raise argparse.ArgumentTypeError(f"{text!r} is not an arm and its steps, as in fast=700")
     return label, int(steps)
 
@@ -48,10 +38,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="CIFAR-10 as an image folder (default: digits)")
     parser.add_argument("--out", type=Path, help="resumed if it exists (default: in scratch/)")
     parser.add_argument("--device", choices=("cpu", "cuda"))
-    whole_runs = parser.add_argument_group("headline, ablation and quality")
+    whole_runs = parser.add_argument_group("safe and headline")
     whole_runs.add_argument("--seeds", type=int, nargs="+", help="(default: 0 1 2)")
     whole_runs.add_argument(
-        "--arms", nargs="+", choices=ARMS, default=ARMS, help="the fastest baseline always runs"
+        "--arms", nargs="+", choices=ARMS, default=ARMS, help='beside the expert and "fast"'
     )
     whole_runs.add_argument("--rate", type=float, help="one that an earlier search has found")
     headline = parser.add_argument_group("headline")
@@ -59,7 +49,7 @@ def main() -> None:
     headline.add_argument(
         "--steps", type=_length, nargs="+", default=(), help="lengths known already, as fast=700"
     )
-    headline.add_argument("--no-rival", action="store_true", help="without Composer, torch's Muon")
+    headline.add_argument("--usual-expert", action="store_true", help="without a search for one")
     headline.add_argument("--fashion", type=Path, default=_FASHION, help="Fashion-MNIST's files")
     arguments = parser.parse_args()
     unfit = () if sys.platform == "linux" else _LINUX_ONLY
@@ -107,7 +97,7 @@ def main() -> None:
             tuple(tasks),
             tuple(arguments.steps),
             Path(folder) / "fashion.pt",
-            not arguments.no_rival,
+            not arguments.usual_expert,
         )
         if fashion is not None:
             save_images(fashion, options.fashion)

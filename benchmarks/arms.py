@@ -1,5 +1,7 @@
 """The ways to train a workload: plain, tuned by hand, or boosted."""
 
+import ctypes
+import platform
 import statistics
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -22,13 +24,17 @@ SAFE_O1 = {"config": {"boost": {"mode": "manual", "less_bn": True, "grad_freeze"
 
 @dataclass(frozen=True)
 class Arm:
-    # Any of "channels_last", "autocast", "fused" and "compile", applied by hand.
+    # Any of "channels_last", "autocast", "fused", "allocator" and "compile", applied by hand.
     mix: tuple[str, ...] = ()
     # Arguments of `sooner.boost`, or None not to call it.
     boost: dict[str, Any] | None = field(default=None, hash=False)
-    # A key of `rivals.RIVALS`, and the rate of the optimizer that it brings.
-    rival: str | None = None
-    rival_rate: float | None = None
+
+
+def _keep_the_heap() -> None:
+    """glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 1 << 30)
+    libc.mallopt(-1, 2**31 - 1)
 
 
 class Trainer:
@@ -50,6 +56,8 @@ class Trainer:
         self.model = workload.model().to(self.device)
         if "channels_last" in arm.mix:
             self.model.to(memory_format=torch.channels_last)
+        if "allocator" in arm.mix:
+            _keep_the_heap()
         fused = "fused" in arm.mix or None
         self.optimizer = workload.optimizer(self.model, rate or workload.rate, fused)
         self.schedulers: list[torch.optim.lr_scheduler.LRScheduler] = []
@@ -66,16 +74,26 @@ class Trainer:
         """For a whole run of this length."""
         self.schedulers.append(training.make_scheduler(self.optimizer, steps))
 
-    def step(self, x: Tensor, y: Tensor) -> None:
-        x, y = x.to(self.device), y.to(self.device)
+    def _output(self, x: Tensor) -> Any:
+        x = x.to(self.device)
         if "channels_last" in self.arm.mix and x.dim() == 4:
             x = x.contiguous(memory_format=torch.channels_last)
         with ExitStack() as scope:
             if "autocast" in self.arm.mix:
                 scope.enter_context(torch.autocast(self.device, torch.bfloat16))
-            logits = self.forward(x)
-        self.loss(logits, y).backward()
+            return self.forward(x)
+
+    def step(self, x: Tensor, y: Tensor) -> None:
+        self.loss(self._output(x), y.to(self.device)).backward()
         self.update()
+
+    @torch.no_grad()
+    def validate(self, batches: list[tuple[Tensor, Tensor]]) -> None:
+        """Only its time and its effect on the run count, so nothing is scored."""
+        self.model.eval()
+        for x, _ in batches:
+            self._output(x)
+        self.model.train()
 
     def loss(self, logits: Any, y: Tensor) -> Tensor:
         return self._loss(logits, y)
@@ -85,9 +103,6 @@ class Trainer:
         self.optimizer.zero_grad()
         for scheduler in self.schedulers:
             scheduler.step()
-
-    def trained_model(self) -> torch.nn.Module:
-        return self.model
 
 
 class _Worker:
@@ -160,8 +175,24 @@ def time_in_turns(
         }
 
 
+def _allocator(options: Options) -> list[str]:
+    return ["allocator"] * (options.device == "cpu" and platform.libc_ver()[0] == "glibc")
+
+
+def usual_expert(name: str, options: Options) -> Arm:
+    """What the search among `expert_arms` finds for the tasks that the defaults were chosen on."""
+    task, on_cpu = TRAINABLE[name], options.device == "cpu"
+    needs_float32 = getattr(task, "needs_float32", False)
+    is_lowered = has_native_bfloat16(torch.device(options.device)) and not needs_float32
+    mix = ["fused", *["autocast"] * is_lowered, *["channels_last"] * task.takes_images]
+    mix += _allocator(options)
+    if on_cpu and is_lowered and name.startswith("gpt"):
+        return Arm(tuple(mix), {"level": "O0", "config": {"attention": {"use": "matmul"}}})
+    return Arm(tuple(mix))
+
+
 def expert_arms(name: str, tuned: Arm, options: Options) -> dict[str, Arm]:
-    """What a profile of the tuned arm could lead to. sooner only pins these settings."""
+    """What a profile of the tuned arm could lead to. sooner only pins the attention kernel."""
     on_cpu = options.device == "cpu"
     kernels = ["default"]
     if not TRAINABLE[name].takes_images or "Attention" in repr(TRAINABLE[name].model()):
@@ -172,13 +203,14 @@ def expert_arms(name: str, tuned: Arm, options: Options) -> dict[str, Arm]:
     if has_native_bfloat16(torch.device(options.device)) and not needs_float32:
         doubtful["autocast"] = "autocast"
     arms = {"tuned": tuned}
+    mix = (*tuned.mix, *_allocator(options))
     for kernel in kernels:
-        config = {"attention": {"use": kernel}, "allocator": {"use": on_cpu}}
-        boost = {"level": "O0", "config": config}
-        arms[f"{kernel} attention"] = Arm(tuned.mix, boost)
+        pin = {"level": "O0", "config": {"attention": {"use": kernel}}}
+        boost = None if kernel == "default" else pin
+        arms[f"{kernel} attention"] = Arm(mix, boost)
         for label, switch in doubtful.items():
-            if switch not in tuned.mix:
-                arms[f"{kernel} attention, {label}"] = Arm((switch, *tuned.mix), boost)
+            if switch not in mix:
+                arms[f"{kernel} attention, {label}"] = Arm((switch, *mix), boost)
     return arms
 
 

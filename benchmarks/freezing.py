@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import sooner
-from benchmarks.arms import SAFE_O1, Arm, time_in_turns
 from benchmarks.harness import Options, Results, in_new_process, table
 from benchmarks.peers import import_peer
 from sooner.demo.resnet import ResNet
@@ -112,24 +111,5 @@ def run(results: Results, options: Options) -> str:
         for name, rows in costs.items()
         for depth, row in enumerate(rows, start=1)
     ]
-    arms = {
-        "plain": Arm(),
-        "O1": Arm(boost={"level": "O1"}),
-        "safe": Arm(boost={}),
-        "safe + O1": Arm(boost=SAFE_O1),
-    }
-    rounds = 1 if options.quick else 16
-    steps = results.measure(
-        "freezing/ResNet-50", time_in_turns, "ResNet-50", arms, options, rounds, 5
-    )
-    mean = {label: result["mean_seconds"] for label, result in steps.items()}
-    step_rows = [
-        [base, f"{1e3 * mean[base]:.0f}", f"{1e3 * mean[o1]:.0f}", f"{mean[base] / mean[o1]:.2f}"]
-        for base, o1 in (("plain", "O1"), ("safe", "safe + O1"))
-    ]
-    cost_headings = ["Backward FLOPs", "of trained layers", "Activations", "of trained layers"]
-    return (
-        table(["Model", "Depth", *cost_headings], cost_rows)
-        + "\n\n"
-        + table(["ResNet-50", "Mean step (ms)", "With O1 (ms)", "Gain"], step_rows)
-    )
+    headings = ["Backward FLOPs", "of trained layers", "Activations", "of trained layers"]
+    return table(["Model", "Depth", *headings], cost_rows)

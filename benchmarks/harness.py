@@ -33,7 +33,7 @@ class Options:
     tasks: tuple[str, ...] = ()
     lengths: tuple[tuple[str, int], ...] = ()
     fashion: Path | None = None
-    has_rival: bool = True
+    searches_expert: bool = True
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -99,14 +99,6 @@ class Results:
             self.measurements[key] = function(*args)
             self._save()
         return self.measurements[key]
-
-    def extend(self, key: str, labels: list[str], function: Callable[[list[str]], Any]) -> None:
-        """Add those of `labels` that the entry `key` lacks."""
-        entry = self.measurements.get(key, {})
-        if missing := [label for label in labels if label not in entry]:
-            print(f"measuring {key}: {', '.join(missing)}", flush=True)
-            self.measurements[key] = {**entry, **function(missing)}
-            self._save()
 
     def _save(self) -> None:
         content = {"version": 1, "setting": self.setting, "measurements": self.measurements}

@@ -1,18 +1,25 @@
 """Time to quality of level "fast", beside the arms that a sceptical reader would ask for."""
 
-import dataclasses
 import re
 from functools import partial
 from typing import Any
 
-from benchmarks.arms import Arm, Trainer, best_eager_mix, expert_arms, time_in_turns
+from benchmarks.arms import (
+    SAFE_O1,
+    Arm,
+    Trainer,
+    best_eager_mix,
+    expert_arms,
+    time_in_turns,
+    usual_expert,
+)
 from benchmarks.harness import Options, Results, in_new_process
 from benchmarks.headline_tables import ADVISED, all_arms, at_advised_steps, baseline_seconds
 from benchmarks.tasks import TASKS
 from benchmarks.whole_runs import best_rate, matching_length, train
 from sooner.comparing.recipes import EQUAL_TIME
 
-_TORCH_MUON_RATE = 0.02
+ARMS = ("plain", "tuned", "safe", "O1")
 # No shorter run can repay a compilation.
 _LEAST_SECONDS_TO_COMPILE = 120
 _UPDATES_BEFORE_ADVICE = 5
@@ -37,23 +44,27 @@ class _Row:
         self.name, self.results, self.options, self.task = name, results, options, TASKS[name]
         self.steps = 10 if options.quick else self.task.steps
         self.searches = not (options.quick or self.task.is_held_out)
-        native = results.setting["native_bfloat16"] and not self.task.needs_float32
-        mix = results.measure(f"mix/{name}", best_eager_mix, name, options, native)
-        self.tuned = Arm(tuple(mix["best"]))
-        if (
-            options.compile
-            and self.steps * min(mix["seconds"].values()) > _LEAST_SECONDS_TO_COMPILE
-        ):
-            self.tuned = self._compiled_if_sooner(self.tuned)
-        arms = expert_arms(name, self.tuned, options)
-        rounds = 1 if options.quick else 5
-        times = results.measure(f"mix/{name}/expert", time_in_turns, name, arms, options, rounds, 3)
-        self.expert = arms[min(arms, key=lambda label: times[label]["median_seconds"])]
+        self.tuned = self.expert = usual_expert(name, options)
+        if options.searches_expert:
+            self._search_expert()
         self.rate = options.rate or self.task.rate
         if self.searches and options.rate is None:
             self.rate = best_rate(
                 partial(self._merit, "expert", self.expert, self.steps), self.rate
             )
+
+    def _search_expert(self) -> None:
+        name, results, options = self.name, self.results, self.options
+        native = results.setting["native_bfloat16"] and not self.task.needs_float32
+        mix = results.measure(f"mix/{name}", best_eager_mix, name, options, native)
+        self.tuned = Arm(tuple(mix["best"]))
+        seconds = self.steps * min(mix["seconds"].values())
+        if options.compile and seconds > _LEAST_SECONDS_TO_COMPILE:
+            self.tuned = self._compiled_if_sooner(self.tuned)
+        arms = expert_arms(name, self.tuned, options)
+        rounds = 1 if options.quick else 5
+        times = results.measure(f"mix/{name}/expert", time_in_turns, name, arms, options, rounds, 3)
+        self.expert = arms[min(arms, key=lambda label: times[label]["median_seconds"])]
 
     def _compiled_if_sooner(self, eager: Arm) -> Arm:
         arms = {"eager": eager, "compiled": Arm((*eager.mix, "compile"))}
@@ -67,7 +78,7 @@ class _Row:
         return arms[min(totals, key=totals.__getitem__)]
 
     def _trial(self, label: str, arm: Arm, steps: int, rate: float) -> dict[str, Any]:
-        key = f"headline/{self.name}/search/{label}, {steps} steps, rate {arm.rival_rate or rate:g}"
+        key = f"headline/{self.name}/search/{label}, {steps} steps, rate {rate:g}"
         runs = self.results.measure(
             key, train, self.name, {label: (arm, steps)}, self.options, rate, 0, "validation"
         )
@@ -87,19 +98,6 @@ class _Row:
                 steps = matching_length(reference, trial, steps, self.task.data.goal)
         return arm, steps
 
-    def _rival(self, label: str) -> tuple[Arm, int]:
-        arm = dataclasses.replace(self.tuned, rival=label)
-        if label == "Composer":
-            return self._contender(label, arm, 1.0)
-
-        def at(rate: float) -> Arm:
-            return dataclasses.replace(arm, rival_rate=rate)
-
-        steps, rate = round(self.steps / 2), _TORCH_MUON_RATE
-        if self.searches and label not in dict(self.options.lengths):
-            rate = best_rate(lambda rate: self._merit(label, at(rate), steps, self.rate), rate)
-        return self._contender(label, at(rate), 0.5)
-
     def measure(self) -> None:
         arms = {"expert": (self.expert, self.steps)}
         advised = self.results.measure(
@@ -112,9 +110,11 @@ class _Row:
         )
         share = advised / self.steps if self.task.is_held_out else self.task.share
         arms["fast"] = self._contender("fast", FAST, share)
-        if self.task.rival and self.options.has_rival:
-            arms[self.task.rival] = self._rival(self.task.rival)
-        others = {"plain": Arm(), "tuned": self.tuned, "safe": Arm(boost={})}
+        if "safe" in self.options.arms:
+            arms["safe"] = Arm(boost={}), self.steps
+        others = {"plain": Arm(), "tuned": self.tuned}
+        if self.name == "resnet":
+            others["O1"] = Arm(boost=SAFE_O1)
         once = {k: (arm, self.steps) for k, arm in others.items() if k in self.options.arms}
         for seed in self.options.seeds:
             is_first = seed == self.options.seeds[0]
@@ -123,7 +123,7 @@ class _Row:
             if is_first and share_of_time < 1:  # without a gain, there is no claim to check
                 steps = max(2, round(share_of_time * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
-            if runs["fast"]["steps"] != advised:
+            if is_first and runs["fast"]["steps"] != advised:
                 self._train(f"{ADVISED}/seed {seed}", {ADVISED: (FAST, advised)}, seed)
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ TITLES = {
     "smollm2": "Fine-tuning SmolLM2-135M-Instruct",
 }
 _LABELS = {"plain": "Plain", "tuned": "Tuned", "expert": "Expert", "safe": '"safe"'}
-_LABELS |= {"fast": '**"fast"**', EQUAL_TIME: "Equal time", "torch Muon": "`torch.optim.Muon`"}
+_LABELS |= {"fast": '**"fast"**', EQUAL_TIME: "Equal time", "O1": '"safe" with O1'}
 
 
 def baseline_seconds(runs: dict[str, Any]) -> float:
@@ -73,7 +73,7 @@ def _fast_reaches(name: str, arms: Runs, label: str = "fast") -> bool:
 
 
 def _gain(name: str, arms: Runs, label: str) -> str:
-    if label == "fast" and not _fast_reaches(name, arms):
+    if label in ("fast", "O1") and not _fast_reaches(name, arms, label):
         return NOT_REACHED
     return "" if label == EQUAL_TIME else _spread(arms[label], "gain", 2)
 
@@ -143,29 +143,3 @@ def gains(measurements: dict[str, Any]) -> str:
         rows.append(row(title, arms, is_accuracy, ratios.get("safe", "Not run"), fast))
     headings = ["Task", "Seeds", "Expert", '"fast"', 'Gain of "fast"', 'Gain of "safe"']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)
-
-
-def beside_rivals(measurements: dict[str, Any]) -> str:
-    rows = [
-        [
-            *(TITLES[name] if label != "fast" else "", _LABELS.get(label, label)),
-            *(len(runs := arms[label]), f"{runs[0]['steps']:,}", _spread(runs, "seconds", 0)),
-            _score(runs, TASKS[name].takes_images),
-        ]
-        for name, arms in _measured(measurements).items()
-        if TASKS[name].rival in arms
-        for label in (TASKS[name].rival, "fast")
-    ]
-    return table(["Task", "Arm", "Seeds", "Steps", "Seconds", "Test score"], rows)
-
-
-def beside_tuned(names: list[str], measurements: dict[str, Any]) -> str:
-    """For records without an expert arm, so it states no ratio."""
-
-    def cell(name: str, label: str) -> str:
-        runs = runs_of(name, measurements)[label]
-        score = _score(runs, TASKS[name].takes_images)
-        return f"{score} in {runs[0]['steps']:,} steps, {mean_of(runs, 'seconds'):.0f} s"
-
-    rows = [[TITLES[n], *(cell(n, arm) for arm in ("tuned", "fast", EQUAL_TIME))] for n in names]
-    return table(["Task", "Tuned", '"fast"', 'Tuned, in about the time of "fast"'], rows)

@@ -7,14 +7,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.headline_tables import ADVISED, runs_of
+from benchmarks.headline_tables import runs_of
 from sooner.comparing.recipes import EQUAL_TIME
 
 _PANELS = {
     "resnet": ("ResNet-20 on CIFAR-10", "test accuracy (%)"),
     "gpt": ("Small GPT on Python source", "test loss (lower is better)"),
 }
-_RIVAL = ("#009e73", "D")
 _MARKS = {"fast": ("#d55e00", "*"), "tuned": ("#0072b2", "s"), "plain": ("#222222", "o")}
 _MARKS |= {"expert": ("#cc79a7", "^"), "safe": ("#e69f00", "P"), EQUAL_TIME: ("#56b4e9", "v")}
 
@@ -23,9 +22,9 @@ def draw(measurements: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (name, (title, score)) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         for label, runs in runs_of(name, measurements).items():
-            if label == ADVISED:
+            if label not in _MARKS:
                 continue
-            colour, shape = _MARKS.get(label, _RIVAL)
+            colour, shape = _MARKS[label]
             text = {EQUAL_TIME: "expert, as short as fast"}.get(label, label)
             times, scores = ([run[key] for run in runs] for key in ("seconds", "test"))
             axes.scatter(

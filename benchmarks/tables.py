@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import compilation, failures, headline_tables, quality, zoo
+from benchmarks import compilation, failures, headline_tables, zoo
 from benchmarks.convergence import KINDS
 from benchmarks.convergence import tables as convergence
 from benchmarks.fine_tuning import tables as fine_tuning
@@ -31,17 +31,15 @@ class _Stored(Results):
         return self.measurements[key]
 
 
-def _printed_by(suite: str, measurements: dict[str, Any], paragraph: int = 0) -> str:
+def _printed_by(suite: str, measurements: dict[str, Any]) -> str:
     options = Options(quick=False, compile=True, device="cpu", images=Path())
     text = importlib.import_module(f"benchmarks.{suite}").run(_Stored(measurements), options)
-    return text.split("\n\n")[paragraph]
+    return text.split("\n\n")[0]
 
 
 _SUITES = {
-    "epyc-float32": ("step_time", "freezing"),
-    "epyc-bfloat16": (
-        *("ablation", "traffic", "merge", "large_batch", "dim_reduce", "compare", "trainers"),
-    ),
+    "freezing": ("freezing",),
+    "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce", "compare"),
     "autotuning-xeon": ("autotuning",),
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),
@@ -49,7 +47,6 @@ _SUITES = {
 _FINE_TUNING = ("fine-tuning-xeon", "fine-tuning-epyc", "lora-bfloat16")
 _LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
-_UNTUNED = ["densenet", "resnet50", "distilgpt2", "smollm2"]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
     **{
@@ -59,16 +56,11 @@ TABLES: dict[str, tuple[Any, ...]] = {
     },
     "gains": (headline_tables.gains, "headline", *_FINE_TUNING),
     "headline": (headline_tables.all_arms, "headline"),
-    "rivals": (headline_tables.beside_rivals, "epyc-bfloat16"),
     "advice": (headline_tables.at_advised_steps, "headline"),
-    "untuned": (partial(headline_tables.beside_tuned, _UNTUNED), "epyc-bfloat16", "epyc-float32"),
     "compilation": (compilation.summary, "compilation-epyc"),
     "loader": (jpegs.summary, "loader"),
     "public scripts": (public.summary, "public-scripts"),
     "soak": (failures.soak_summary, "chaos-soak"),
-    "freezing steps": (partial(_printed_by, "freezing", paragraph=1), "epyc-float32"),
-    "trainers without bfloat16": (partial(_printed_by, "trainers"), "xeon-float32"),
-    "quality": (partial(quality.summary, left_out="fast"), "epyc-bfloat16", "epyc-float32"),
     "failures": (failures.summary, "fault-tolerance"),
     **{name: (partial(ideas.trials, name), "ideas") for name in ideas.ROWS},
     "zoo": (zoo.summary, "zoo"),

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -96,7 +96,6 @@ class Task:
     steps: int
     # Where the search for the length of "fast" starts, as a share of `steps`.
     share: float = 1.0
-    rival: Literal["Composer", "torch Muon"] | None = None
     # Such a task had no part in choosing the defaults. Nothing is searched, and "fast" runs for
     # as long as its report advises.
     is_held_out: bool = False
@@ -142,9 +141,9 @@ _field = partial(fields.perceptron, 128, 128, 128, 128, 3)
 _sgd, _FASHION = training.make_optimizer, Images(is_fashion=True)
 
 TASKS = {
-    "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65, "Composer"),
+    "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65),
     "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.9),
-    "gpt": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 800, 0.44, "torch Muon"),
+    "gpt": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 800, 0.44),
     "gpt-long": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 3200, 0.55),
     "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),

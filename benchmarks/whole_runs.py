@@ -2,17 +2,19 @@
 
 import itertools
 import math
+import os
 import statistics
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.arms import Arm
-from benchmarks.harness import Options, peak_mebibytes
-from benchmarks.rivals import RIVALS
+from benchmarks.arms import Arm, Trainer
+from benchmarks.harness import Options, clock, peak_mebibytes
 from benchmarks.tasks import TASKS
 from benchmarks.turns import Slot, in_turns
 from sooner.comparing.measuring import Booster, measure
@@ -24,6 +26,9 @@ from sooner.comparing.trials import Trial
 from sooner.errors import TaskError
 
 _STEPS_PER_TURN = 20
+# Every run validates so many times, on so many batches.
+_VALIDATIONS, _VALIDATION_BATCHES = 10, 4
+_OWN_FIGURES = ("peak_mib", "validation_seconds")
 NOT_REACHED = "Score not reached"
 
 
@@ -37,29 +42,41 @@ class _Training:
     rate: float
     split: str
     slot: Slot
+    caches: Path
     peak_mib: float = math.nan
+    validation_seconds: float = 0.0
 
     def __call__(self, boost: Booster, steps: int, seed: int) -> float:
         task, turns = TASKS[self.name], self.slot.turns
+        for name in ("SOONER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            os.environ[name] = str(self.caches / name)
         with self.slot.taken() as next_turn:
             batches = task.batches(self.options, seed)
-            kind = RIVALS[self.arm.rival]
-            trainer = kind(self.name, self.arm, self.options, seed, self.rate, boost)
+            others = task.batches(self.options, seed + 100)
+            held_out = list(itertools.islice(others, _VALIDATION_BATCHES))
+            trainer = Trainer(self.name, self.arm, self.options, seed, self.rate, boost)
             trainer.prepare(steps)
+            numbers = itertools.count()
             for turn in range(turns):
                 with boost.paused():
                     next_turn()
                 count = (turn + 1) * steps // turns - turn * steps // turns
                 for batch in itertools.islice(batches, count):
                     trainer.step(*batch)
+                    done = next(numbers)
+                    if (done + 1) * _VALIDATIONS // steps > done * _VALIDATIONS // steps:
+                        start = clock(self.options.device)
+                        trainer.validate(held_out)
+                        self.validation_seconds += clock(self.options.device) - start
             self.peak_mib = peak_mebibytes(self.options.device)
             with boost.paused(), torch.no_grad():
                 next_turn()
-                return task.data.score(trainer.trained_model().eval(), self.options, self.split)
+                return task.data.score(trainer.model.eval(), self.options, self.split)
 
 
 def _measure_with_memory(training: _Training, *arguments: Any) -> dict[str, Any]:
-    return {**measure(training, *arguments), "peak_mib": training.peak_mib}
+    answer = measure(training, *arguments)
+    return {**answer, **{key: getattr(training, key) for key in _OWN_FIGURES}}
 
 
 def _run(training: _Training, steps: int, seed: int) -> dict[str, Any]:
@@ -68,7 +85,7 @@ def _run(training: _Training, steps: int, seed: int) -> dict[str, Any]:
         answer = processes.call(_measure_with_memory, recipe, steps, seed, timeout=None)
     if "error" in answer:
         raise TaskError(f"{training.name} failed: {answer['error']}\n{answer.get('traceback', '')}")
-    kept = {key: answer[key] for key in ("seconds", "peak_mib", "applied", "report")}
+    kept = {key: answer[key] for key in ("seconds", *_OWN_FIGURES, "applied", "report")}
     return {"steps": steps, "rate": training.rate, training.split: answer["score"], **kept}
 
 
@@ -79,14 +96,20 @@ def train(
     rate: float,
     seed: int,
     split: str = "test",
+    caches: Path | None = None,
 ) -> dict[str, dict[str, Any]]:
-    """Whole runs of the given lengths. They take turns, so that drift hits all alike."""
+    """Whole runs of the given lengths. They take turns, so that drift hits all alike.
+
+    Each starts with empty caches, unless `caches` is the folder of an earlier call.
+    """
     turns = math.ceil(max(steps for _, steps in arms.values()) / _STEPS_PER_TURN)
 
-    def job(arm: Arm, steps: int, slot: Slot) -> dict[str, Any]:
-        return _run(_Training(name, arm, options, rate, split, slot), steps, seed)
+    def job(label: str, arm: Arm, steps: int, slot: Slot) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as empty:
+            folder = (caches or Path(empty)) / label
+            return _run(_Training(name, arm, options, rate, split, slot, folder), steps, seed)
 
-    return in_turns(turns, {label: partial(job, *own) for label, own in arms.items()})
+    return in_turns(turns, {label: partial(job, label, *own) for label, own in arms.items()})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import headline_tables, quality, tables
+from benchmarks import headline_tables, tables, whole_runs
 from benchmarks.arms import SAFE_O1, Arm, Trainer
 from benchmarks.harness import Results
 from benchmarks.workloads import WORKLOADS
@@ -17,9 +17,10 @@ def test_each_workload_takes_a_step(options, name):
 
 
 def test_a_whole_run_in_its_own_process(options):
-    result = quality.train({"O1": (Arm(boost=SAFE_O1), 2)}, options, rate=0.1, seed=0)["O1"]
+    result = whole_runs.train("resnet", {"O1": (Arm(boost=SAFE_O1), 2)}, options, 0.1, 0)["O1"]
     assert {"less_bn", "grad_freeze"} <= set(result["applied"])
-    assert 0 < result["test"] < 1
+    assert 0 < result["test"] < 100
+    assert 0 < result["validation_seconds"] < result["seconds"]
 
 
 def test_results_resume_and_are_not_mixed_between_machines(tmp_path):

@@ -37,12 +37,13 @@ def test_loops_that_steer_themselves_end_where_plain_ends(name):
     [
         ([2.0, 2.1, 1.9], "max", "better"),
         ([2.0, 2.1, 1.9], "min", "worse"),
-        ([0.5, 1.2, 1.6], "min", "level"),
+        ([0.5, 1.2, 1.6], "min", "not shown"),
+        ([1.01, 1.1, 0.92], "min", "no worse"),
         ([1.0, math.nan, 1.0], "max", "worse"),
     ],
 )
 def test_verdicts(scores, goal, expected):
-    assert arms.verdict(scores, [1.0, 1.1, 0.9], goal) == expected
+    assert arms.verdict(scores, [1.0, 1.1, 0.9], goal, 0.05) == expected
 
 
 @pytest.mark.parametrize("harm", [0, 9])

@@ -1,4 +1,4 @@
-"""Runs the convergence suite and prints its tables. It fails if a level makes any loop worse."""
+"""Runs the convergence suite and prints its tables. Fails unless each level is shown harmless."""
 
 import argparse
 import sys
@@ -39,7 +39,7 @@ def main(words: list[str] | None = None) -> int:
         for make in (tables.at_equal_steps, tables.at_advised_steps)
     )
     print(f"\n{text}\n\nSaved in {results.path}")
-    return "| worse |" in text
+    return any(f"| {verdict} |" in text for verdict in (arms.WORSE, arms.NOT_SHOWN))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from sooner.methods.fewer_steps.advice import muon_interval_of
 from sooner.run import runtime_behind
 
 ARMS = ("plain", "safe", "fast")
+WORSE, NOT_SHOWN = "worse", "not shown"
 _CONFIDENCE = 0.95
 # A method may be chosen at the first update, and hand control back at the second.
 _SETTLING = 2
@@ -49,11 +50,14 @@ def run(
             boosted.remove()
 
 
-def verdict(scores: list[float], reference: list[float], goal: str) -> str:
-    """Whether `scores` are "better", "worse" or "level", by Welch's test."""
+def verdict(scores: list[float], reference: list[float], goal: str, margin: float) -> str:
+    """From a one-sided bound on the shortfall, in pairs of one seed. `margin` is absolute."""
     if not all(map(math.isfinite, scores)):
-        return "worse"
-    if scipy.stats.ttest_ind(scores, reference, equal_var=False).pvalue < 1 - _CONFIDENCE:
-        is_higher = statistics.fmean(scores) > statistics.fmean(reference)
-        return "better" if is_higher == (goal == "max") else "worse"
-    return "level"
+        return WORSE
+    sign = 1 if goal == "max" else -1
+    shortfalls = [sign * (other - own) for own, other in zip(scores, reference, strict=True)]
+    mean, count = statistics.fmean(shortfalls), len(shortfalls)
+    doubt = scipy.stats.t.ppf(_CONFIDENCE, count - 1) * statistics.stdev(shortfalls) / count**0.5
+    if mean + doubt < margin:
+        return "better" if mean + doubt < 0 else "no worse"
+    return WORSE if mean - doubt > 0 else NOT_SHOWN

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -27,14 +27,16 @@ class Kind:
     metric: str
     goal: Literal["min", "max"]
     seeds: int = 5
+    # An arm must be shown to fall short by less than this share of the other's mean score.
+    margin: float = 0.05
 
 
 KINDS: dict[str, Kind] = {}
 
 
-def kind(title: str, metric: str, goal: Literal["min", "max"], seeds: int = 5) -> Callable:
+def kind(title: str, metric: str, goal: Literal["min", "max"], **options: Any) -> Callable:
     def enrol(train: Callable[[Boost], float]) -> Callable[[Boost], float]:
-        KINDS[train.__name__] = Kind(train, title, metric, goal, seeds)
+        KINDS[train.__name__] = Kind(train, title, metric, goal, **options)
         return train
 
     return enrol

@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.convergence.kinds import Boost, EarlyStopping, kind, mlp, predict, update
+from benchmarks.convergence.kinds import (
+    Boost,
+    EarlyStopping,
+    accuracy,
+    digits,
+    kind,
+    mlp,
+    predict,
+    update,
+)
 
 
 @kind("Physics-informed network, heat equation", "log10 of the error", "min")
@@ -47,3 +56,28 @@ def tabular(boost: Boost) -> float:
             break
     stopping.restore()
     return F.mse_loss(predict(model, x[2500:]), y[2500:]).item()
+
+
+@kind("Neural field, at a low learning rate", "squared error", "min")
+def field(boost: Boost, steps: int = 300) -> float:
+    """A mosaic of digits, from random Fourier features of each pixel's place."""
+    picture = digits("train", 14)[0][:16, 0].view(4, 4, 14, 14).transpose(1, 2).reshape(-1, 1)
+    axis = torch.linspace(0, 1, 56)
+    angles = torch.cartesian_prod(axis, axis) @ (25 * torch.randn(2, 32))
+    features, model = torch.cat([angles.sin(), angles.cos()], 1), mlp(64, 64, 64, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-4)
+    boost(model, optimizer, steps)
+    for _ in range(steps):
+        update(optimizer, F.mse_loss(model(features), picture))
+    return F.mse_loss(predict(model, features), picture).item()
+
+
+@kind("Tabular classifier that sees its whole, small table in each batch", "accuracy, %", "max")
+def full_batch(boost: Boost) -> float:
+    (x, y), (test_x, test_y) = (digits(split, 8, 0.2) for split in ("train", "test"))
+    model = nn.Sequential(nn.Flatten(), mlp(64, 64, 64, 10))
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    boost(model, optimizer, 300)
+    for _ in range(300):
+        update(optimizer, F.cross_entropy(model(x), y))
+    return accuracy(model, test_x, test_y)

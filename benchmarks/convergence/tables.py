@@ -37,6 +37,11 @@ def _applied(runs: Runs) -> list[str]:
     return [name for name in _FAST_ONLY if any(name in run["applied"] for run in runs)]
 
 
+def _verdict(name: str, runs: Runs, reference: Runs) -> str:
+    margin = KINDS[name].margin * abs(statistics.fmean(_scores(reference)))
+    return arms.verdict(_scores(runs), _scores(reference), KINDS[name].goal, margin)
+
+
 def _row(name: str, measurements: dict[str, Any]) -> list[str]:
     kind = KINDS[name]
     plain, safe, fast = (_runs(name, arm, measurements) for arm in arms.ARMS)
@@ -45,8 +50,8 @@ def _row(name: str, measurements: dict[str, Any]) -> list[str]:
         f"{kind.metric} {'↑' if kind.goal == 'max' else '↓'}",
         *map(_spread, (plain, safe, fast)),
         f"{sum('bfloat16' in run['applied'] for run in safe)} of {kind.seeds}",
-        arms.verdict(_scores(safe), _scores(plain), kind.goal),
-        arms.verdict(_scores(fast), _scores(safe), kind.goal),
+        _verdict(name, safe, plain),
+        _verdict(name, fast, safe),
         ", ".join(_applied(fast)).replace("_", " ") or "nothing",
     ]
 
@@ -74,6 +79,6 @@ def at_advised_steps(names: Iterable[str], measurements: dict[str, Any]) -> str:
             kind, (usual, advised) = KINDS[name], lengths
             plain = _runs(name, "plain", measurements)
             shorter = _runs(name, f"fast in {advised} steps", measurements)
-            verdict = arms.verdict(_scores(shorter), _scores(plain), kind.goal)
+            verdict = _verdict(name, shorter, plain)
             rows.append([kind.title, usual, _spread(plain), advised, _spread(shorter), verdict])
     return table(["Loop", "Steps", "Plain", "Advised steps", '"fast"', "Against plain"], rows)

@@ -145,8 +145,7 @@ class UNet(nn.Module):
         return self.last(torch.cat([skip, F.interpolate(self.down(skip), scale_factor=2)], 1))
 
 
-@kind("Segmentation with a U-Net", "mean IoU, %", "max")
-def segmentation(boost: Boost, steps: int = 200) -> float:
+def _segment(boost: Boost, steps: int, loss: Callable[[Tensor, Tensor], Tensor]) -> float:
     def scenes(split: str) -> tuple[Tensor, Tensor]:
         """Each pixel is background, or ink of an even or an odd digit."""
         (clean, labels), (noisy, _) = digits(split, 16), digits(split, 16, 0.2)
@@ -157,11 +156,26 @@ def segmentation(boost: Boost, steps: int = 200) -> float:
     boost(model, optimizer, steps)
     for _ in range(steps):
         x, y = sample(16, *data)
-        update(optimizer, F.cross_entropy(model(x), y))
+        update(optimizer, loss(model(x), y))
     x, y = scenes("test")
     guess = predict(model, x).argmax(1)
     overlaps = [((guess == c) & (y == c)).sum() / ((guess == c) | (y == c)).sum() for c in range(3)]
     return 100 * torch.stack(overlaps).mean().item()
+
+
+@kind("Segmentation with a U-Net", "mean IoU, %", "max")
+def segmentation(boost: Boost, steps: int = 200) -> float:
+    return _segment(boost, steps, F.cross_entropy)
+
+
+@kind("The same, with cross-entropy and Dice's loss", "mean IoU, %", "max")
+def segmentation_dice(boost: Boost) -> float:
+    def loss(scores: Tensor, labels: Tensor) -> Tensor:
+        shares, truth = scores.softmax(1), F.one_hot(labels, 3).movedim(3, 1)
+        dice = 2 * (shares * truth).sum((0, 2, 3)) / (shares + truth).sum((0, 2, 3))
+        return F.cross_entropy(scores, labels) + 1 - dice.mean()
+
+    return _segment(boost, 200, loss)
 
 
 class _Detector(nn.Module):
