@@ -12,6 +12,8 @@ from sooner.hardware.switches import Switch
 from sooner.hardware.timings import time_operators
 from sooner.profile.products import CONVOLUTION_NAMES, Product
 from sooner.profile.profile import Profile
+from sooner.profile.sandbox import Inputs
+from sooner.runtime.events import Batch
 from sooner.runtime.technique import AUTO
 from sooner.runtime.wrappers import Kind
 from sooner.transforms.base import Choice, Transform
@@ -42,6 +44,8 @@ class OneDnn(Transform):
         matrices = {op: p for op, p in profile.products.items() if op.name not in CONVOLUTION_NAMES}
         in_float32 = [p for op, p in matrices.items() if not profile.runs_in_16_bits(op)]
         self._is_in_updates = self.use != AUTO or _pays(in_float32)
+        size = Batch.of(profile.inputs).size
+        self._least_size = size * _cost_over_gain(matrices.values()) if self.use == AUTO else 0.0
         if self.must_pay and not (self._is_in_updates or _pays(matrices.values())):
             return self.off("the model has no matrix products that are large enough")
         # Only now, since other threads' products meet the setting while this is measured.
@@ -64,22 +68,32 @@ class OneDnn(Transform):
         )
 
     def apply(self, choice: Choice) -> None:
-        self.wrap_passes(_with_switch, [Kind.EVALUATION])
+        with_switch = functools.partial(_with_switch, self._least_size)
+        self.wrap_passes(with_switch, [Kind.EVALUATION])
         if self._is_in_updates:
             self.hold_in_updates(SWITCH)
-            self.wrap_passes(_with_switch, [Kind.WITHOUT_GRADIENTS])
+            self.wrap_passes(with_switch, [Kind.WITHOUT_GRADIENTS])
+
+
+def _cost_over_gain(products: Collection[Product]) -> float:
+    cost = _BREAK_EVEN * torch.get_num_threads() * max(1, len(products))
+    return cost / max(1, sum(product.multiplications for product in products))
 
 
 def _pays(products: Collection[Product]) -> bool:
-    cost = _BREAK_EVEN * torch.get_num_threads() * len(products)
-    return sum(product.multiplications for product in products) > cost
+    return _cost_over_gain(products) < 1
 
 
-def _with_switch(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+def _with_switch(least_size: float, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Not for a batch far smaller than training's, as when a model writes text token by token."""
+    if torch.compiler.is_compiling() or _size(args, kwargs) < least_size:
         return forward(*args, **kwargs)
     with SWITCH:
         return forward(*args, **kwargs)
+
+
+def _size(args: Any, kwargs: Any) -> int:
+    return Batch.of(Inputs(args, kwargs)).size
 
 
 @contextlib.contextmanager
