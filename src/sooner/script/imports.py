@@ -18,10 +18,11 @@ class _Finder:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and (loader := spec.loader) is not None:
+            earlier = loader.exec_module  # another import hook may have replaced it too
 
             def execute(module: ModuleType) -> None:
                 del vars(loader)["exec_module"]
-                loader.exec_module(module)
+                earlier(module)
                 self._is_done = True
                 self._callback(module)
 

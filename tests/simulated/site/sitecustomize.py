@@ -1,7 +1,7 @@
 """Installs the simulated device when a process first imports torch."""
 
-import importlib.util
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 
@@ -9,9 +9,7 @@ class _BeforeTorch:
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        sys.meta_path.insert(0, self)  # a mere look for torch must not use this up
+        spec = PathFinder.find_spec(name, path, target)
         execute = spec.loader.exec_module
 
         def execute_on_device(module):
