@@ -509,6 +509,17 @@ def test_float32_products_go_to_onednn_in_updates_and_evaluation_and_stay_exact(
     assert (seen, torch.get_float32_matmul_precision()) == (["medium"] * 3, "highest")
 
 
+def test_a_small_evaluation_batch_does_not_go_to_onednn(monkeypatch):
+    monkeypatch.setattr(onednn, "_speed_up", lambda: 2.0)
+    model, x, seen = wide_mlp(width=256), torch.randn(1024, 16), []
+    if not (loop := Loop(model, m.OneDnn())).train(x, 2).applied:
+        pytest.skip(loop.report)
+    model[2].register_forward_hook(lambda *_: seen.append(torch.get_float32_matmul_precision()))
+    with torch.no_grad():
+        model.eval()(x), model(x[:1])
+    assert seen == ["medium", "highest"]
+
+
 def test_onednn_stays_off_where_it_would_round(monkeypatch):
     @contextlib.contextmanager
     def rounding():
