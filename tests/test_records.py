@@ -68,8 +68,16 @@ def test_without_a_score_the_training_loss_is_named_as_such():
     assert (advice.updates, "pass --score" in advice.remedy) == (500, True)
 
 
-def test_a_decay_that_was_still_to_come_shortens_the_advice():
-    assert advise(run("fast", 100, worth=2, decays=True), [run("safe", 100)]).updates == 4300
+@pytest.mark.parametrize(("worth", "updates"), [(10, 1000), (2, 4900), (1.25, 7500)])
+def test_passing_late_in_a_decay_shortens_the_advice(worth, updates):
+    fast = run("fast", 100, worth=worth, decays=True)
+    assert advise(fast, [run("safe", 100)]).updates == updates
+
+
+def test_the_length_lies_between_two_scores_where_the_script_has_no_unit():
+    fast, safe = run("fast", worth=1.6, arguments=[]), run("safe", arguments=[])
+    advice = advise(fast, [safe])
+    assert (advice.updates, "at update 700" in advice.finding) == (625, True)
 
 
 def test_one_lucky_score_does_not_count():

@@ -19,9 +19,10 @@ _NO_LENGTH = re.compile(
     r"warm|log|eval|val|save|check|interval|every|freq|accum|decay|size|per|start|patience", re.I
 )
 _LOSS_WINDOW = 0.05
-# A run that is cut to a point and decays its rate there ends better than the longer run stood at
-# that point. If the whole decay was still to come, this share of the updates can go as well.
-_WORTH_OF_DECAY = 0.3
+# A run that passes only once its rate has decayed was held back by that rate, and a shorter run
+# decays earlier. After a whole decay, this share of the updates can go as well. A run that passes
+# at its peak rate gets no such credit, since a shorter one would learn at a lower mean rate.
+_WORTH_OF_DECAY = 0.08
 _LEAST_SAVING = 0.05
 # How much longer to try after a run that fell short, when no longer one is known to succeed.
 _STRETCH = 1.25
@@ -59,6 +60,14 @@ class _Measure:
         marks = reversed(self.marks(record))
         good = list(itertools.takewhile(lambda m: self.sign * (m.value - target) >= 0, marks))
         return good[-1] if good else None
+
+    def crossing(self, record: Record, passing: Score, target: float) -> float:
+        """The update at which the line from the mark before `passing` meets the target."""
+        if not (earlier := [m for m in self.marks(record) if m.update < passing.update]):
+            return passing.update
+        before = earlier[-1]
+        spare = (passing.value - target) / (passing.value - before.value or math.inf)
+        return passing.update - min(1.0, max(0.0, spare)) * (passing.update - before.update)
 
 
 def advise(latest: Record, earlier: Iterable[Record]) -> Advice | None:
@@ -147,19 +156,17 @@ def _length(
         is_cut = short < (1 - _LEAST_SAVING) * reference.updates
         return min(reference.updates, math.ceil(short * _STRETCH)) if is_cut else None
     run, mark = min(passed, key=lambda pair: pair[0].updates)
-    estimate = mark.update * (1 - _WORTH_OF_DECAY * _decay_to_come(run, mark.update))
+    crossing = measure.crossing(run, mark, target)
+    estimate = crossing * (1 - _WORTH_OF_DECAY * _decay_done(run, crossing))
     if estimate <= short:  # that has been tried
         estimate = min(math.sqrt(short * run.updates), short * _STRETCH)
     return max(1, math.ceil(estimate))
 
 
-def _decay_to_come(record: Record, update: int) -> float:
-    """How far the learning rate still fell after `update`, as a share of its peak."""
-    rates = [(point.update, point.rate) for point in record.curve if point.rate is not None]
-    later = [rate for at, rate in rates if at >= update]
-    if not later or (peak := max(rate for _, rate in rates)) <= 0:
-        return 0.0
-    return (max(later) - later[-1]) / peak
+def _decay_done(record: Record, update: float) -> float:
+    """How far the learning rate had fallen by `update`, as a share of its peak."""
+    rates = [p.rate for p in record.curve if p.rate is not None and p.update <= update]
+    return 1 - rates[-1] / max(rates) if rates and max(rates) > 0 else 0.0
 
 
 def _in_own_unit(updates: int, run: Record) -> tuple[int, str]:
