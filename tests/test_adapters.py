@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sooner
 from benchmarks.peers import import_peer
-from sooner.methods import Adapters, FrozenWeights
+from sooner.errors import SoonerWarning
+from sooner.methods import Adapters, Bfloat16, FrozenWeights
 from sooner.profile.pytree import tensors_in
 
 peft = import_peer("peft")
@@ -52,7 +53,8 @@ class Sums(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func.overloadpacket in (torch.ops.aten.add, torch.ops.aten.add_)
+        is_sum = func.overloadpacket in (torch.ops.aten.add, torch.ops.aten.add_)
+        self.count += is_sum and getattr(args[1], "ndim", 0) > 1  # not a bias
         return func(*args, **(kwargs or {}))
 
 
@@ -125,6 +127,56 @@ def test_a_change_of_the_adapters_takes_effect_at_once(change):
     assert_close(*results)
 
 
+def _with_a_small_adapter():
+    layer = ByHand()
+    layer.bias = None
+    with torch.no_grad():
+        layer.weight.copy_(layer.weight.abs().bfloat16())
+        layer.down.fill_(1), layer.up.fill_(2e-5)
+    return layer
+
+
+def test_an_adapter_that_is_smaller_than_the_rounding_still_counts():
+    layer, x = _with_a_small_adapter(), torch.rand(4096, 16).bfloat16().float()
+    exact, base = layer(x), F.linear(x, layer.weight)
+    with torch.autocast("cpu"):
+        plain, ours = (own(x).float() for own in both(nn.Sequential(layer)))
+    added = (exact - base).mean()
+    assert (plain - base).mean() < added / 2
+    assert_close((ours - base).mean(), added, atol=0, rtol=0.1)
+
+
+@pytest.mark.parametrize("precision", ["untimed", "products"])
+def test_a_layer_runs_as_one_in_the_precision_that_sooner_chooses(precision):
+    inner = nn.Sequential(ByHand(), nn.Tanh(), ByHand())
+    model = nn.Sequential(nn.Linear(16, 16), inner, nn.Linear(16, 2))
+    for layer in inner[::2]:
+        layer.up.data *= 0.01
+    expected = model(x := torch.randn(8, 5, 16))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    run = sooner.boost(model, optimizer, "O0", methods=[Adapters("untimed"), Bfloat16(precision)])
+    model(x).square().sum().backward()
+    optimizer.step()
+    model(x)
+    with Sums() as sums:
+        output = model(x)
+    assert (run.applied, sums.count) == (["adapters", "bfloat16"], 0)
+    assert 1e-4 < (output - expected).norm() / expected.norm() < 0.02
+
+
+def test_an_input_that_changes_between_two_layers_is_cast_again():
+    class Changing(nn.Sequential):
+        def forward(self, x):
+            first = self[0](x := x + 1)
+            x.data.mul_(3)
+            return first + self[1](x)
+
+    (plain, _), (ours, _) = (
+        outcome(own, is_autocast=True)[0] for own in both(Changing(ByHand(), ByHand()))
+    )
+    assert (ours - plain).norm() < 0.02 * plain.norm()
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -135,6 +187,8 @@ def test_a_change_of_the_adapters_takes_effect_at_once(change):
     ],
 )
 def test_a_layer_that_computes_anything_else_runs_as_it_is(build):
-    (plain, sums), (ours, our_sums) = map(outcome, both(build()))
+    with pytest.warns(SoonerWarning, match="compute more than"):
+        models = both(build())
+    (plain, sums), (ours, our_sums) = map(outcome, models)
     assert_close(ours, plain, atol=0, rtol=0)
     assert our_sums == sums

@@ -7,10 +7,10 @@ A line here registers a method. Within a stage, methods act in the order of thes
 from sooner.runtime import technique
 from sooner.runtime.method import Method as Method
 
+from sooner.transforms.adapters import Adapters as Adapters
 from sooner.transforms.bfloat16 import Bfloat16 as Bfloat16
 from sooner.transforms.float16 import Float16 as Float16
 from sooner.transforms.dead_rows import DeadRows as DeadRows
-from sooner.transforms.adapters import Adapters as Adapters
 from sooner.transforms.kept_activations import KeptActivations as KeptActivations
 from sooner.transforms.frozen_prefix import FrozenPrefix as FrozenPrefix
 from sooner.transforms.attention import Attention as Attention

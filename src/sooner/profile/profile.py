@@ -29,6 +29,8 @@ class Profile:
     chosen: dict[str, Any] = field(default_factory=dict)
     # The modules that they run under autocast.
     regions: set[nn.Module] = field(default_factory=set)
+    # The layers that add up their products before they round, as those with adapters then do.
+    fused: set[nn.Module] = field(default_factory=set)
     # Of the recorded update, if there was one, and whether the loop takes second derivatives.
     gradients: Sensitivity | None = None
     creates_graph: bool = False

@@ -67,4 +67,7 @@ def copy_on_write(weight: Tensor) -> Tensor | None:
         if not _shows_writes(memory := weight.untyped_storage()):
             return None
         _COPIES.pop(memory, None)  # the new mark would vouch for an old cast
-    return mark_unchanged(weight)
+    try:
+        return mark_unchanged(weight)
+    except RuntimeError:  # its allocator does not allow it
+        return None

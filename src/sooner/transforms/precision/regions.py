@@ -41,7 +41,7 @@ def find_regions(profile: Profile, sensitive: Collection[Op], *, smallest: bool)
     for op in wide:
         around = [call.module for call in op.call.stack if call.module not in blocked]
         if smallest:
-            around = [m for m in around if m is op.module and _is_layer(m)]
+            around = [m for m in around if m in profile.fused or (m is op.module and _is_layer(m))]
         chosen.update(around[-1:])
     regions = Regions(frozenset(chosen), dict.fromkeys(chosen, UP))
     if smallest:

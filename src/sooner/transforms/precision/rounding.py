@@ -44,18 +44,38 @@ class _Lowered:
             if call.module in regions.edges
             for op in call.outputs
         }
+        self._fused, self._products = set[Op](), profile.products
+        self._rounded = set[Op]()
+        for op in filter(regions.holds, profile.trace.ops):
+            if call := next((own for own in op.call.stack if own.module in profile.fused), None):
+                self._fused.add(op)
+                if op in call.outputs:
+                    self._rounded.add(op)
         self.op: Op | None = None
 
     def __call__(self, step: Step[Op], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.op = step.op
-        if self._regions.holds(step.op):
+        if step.op in self._fused:
+            result = self._in_fused_layer(step, args, kwargs)
+        elif self._regions.holds(step.op):
             with torch.autocast(self._device, self._dtype, cache_enabled=False):
                 result = step.function(*args, **kwargs)
         else:
             result = as_recorded(step, args, kwargs)
         if (dtype := self._casts.get(step.op)) is None:
             return result
-        return map_arguments(lambda t: t.to(dtype) if t.is_floating_point() else t, Tensor, result)
+        return _cast(result, dtype)
+
+    def _in_fused_layer(self, step: Step[Op], args: Any, kwargs: Any) -> Any:
+        """It rounds the factors of its products, and then only its result."""
+        if step.op in self._products:
+            args, kwargs = _cast(_cast((args, kwargs), self._dtype), torch.float32)
+        result = step.function(*args, **kwargs)
+        return _cast(result, self._dtype) if step.op in self._rounded else result
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return map_arguments(lambda t: t.to(dtype) if t.is_floating_point() else t, Tensor, value)
 
 
 def measure_rounding(profile: Profile, regions: Regions, dtype: torch.dtype) -> Rounding | None:
