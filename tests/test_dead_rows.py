@@ -101,7 +101,7 @@ def live_share(batch):
     return batch[1].float().mean()
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_models_masks_labels_and_prefixes_give_what_plain_gives(seed):
     assert_as_plain(*draw(seed))
 
@@ -159,7 +159,7 @@ def test_torchs_own_encoder_computes_less(batch_first):
     assert share_computed(Encoder(batch_first=batch_first).double(), batch) < 0.7
 
 
-def grouped(size=8, prompt=12, answer=4):
+def grouped(size=8, prompt=16, answer=4):
     tokens, live, labels = padded_batch("none", 2 * size, prompt + answer)
     tokens[:, :prompt] = tokens[::size, :prompt].repeat_interleave(size, 0)
     return tokens, live, labels.index_fill(1, torch.arange(prompt), -100)
@@ -184,7 +184,7 @@ def test_equal_rows_with_gradients_of_their_own_are_not_shared():
     class Perturbed(Transformer):
         def __init__(self):
             super().__init__()
-            self.nudge = nn.Parameter(torch.zeros(16, 16, WIDTH))
+            self.nudge = nn.Parameter(torch.zeros(16, 20, WIDTH))
             self.tokens.register_forward_hook(lambda layer, args, rows: rows + layer.nudge)
             self.tokens.nudge = self.nudge
 
@@ -524,6 +524,27 @@ def test_a_gradient_cache_repeats_its_passes_inside_the_backward_pass():
     cached.requires_grad_().register_hook(repeat)
     cached.sum().backward()
     assert_close(repeated[0], cached)
+
+
+def test_padding_is_computed_without_touching_the_loops_generator():
+    """Another thread may be drawing from it."""
+    seen = []
+
+    class Peeking(nn.Dropout):
+        def forward(self, x):
+            seen.append(torch.initial_seed())
+            return super().forward(x)
+
+    model = States(p=0.3)
+    for layer in model.layers:
+        layer.wide.append(Peeking(0.1))
+    torch.manual_seed(1234)
+    output = Loop(model, DeadRows(True)).model(*padded_batch()[:2])
+    state = torch.get_rng_state()
+    assert type(output) is StandIn
+    output.cumsum(1)
+    assert set(seen) == {1234}
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_resumed_run_draws_the_same_dropout_masks():

@@ -160,14 +160,18 @@ def test_one_process(train, tmp_path, monkeypatch):
 
 def _on_a_rank(folder, rank):
     trains = (by_hand, functools.partial(by_hand, find_unused_parameters=True), with_ft)
-    return [
+    outcomes = [
         [outcome(train, use, folder / str(index)) for use in (False, "untimed")]
         for index, train in enumerate(trains)
     ]
+    return outcomes, _in_the_top_layer(by_hand, folder)
 
 
 def test_two_ranks_with_other_padding(tmp_path):
-    first, second = on_two_ranks(functools.partial(_on_a_rank, tmp_path), tmp_path)
+    ranks = on_two_ranks(functools.partial(_on_a_rank, tmp_path), tmp_path)
+    (first, second), in_the_top_layer = zip(*ranks, strict=True)
+    for results in in_the_top_layer:
+        _assert_nothing_changed(*results)
     for ((plain, *_), (ours, applied, detail)), (_, (theirs, *_)) in zip(
         first, second, strict=True
     ):
@@ -179,7 +183,7 @@ def test_two_ranks_with_other_padding(tmp_path):
 BACKWARD_SAVERS = ["kept_activations", "frozen_prefix", "frozen_weights"]
 
 
-def _in_the_top_layer(train, folder, rank=0):
+def _in_the_top_layer(train, folder):
     """With checkpoints and 16-bit products, so that each of these methods has work to do."""
     usual, results = lora, []
     with pytest.MonkeyPatch.context() as patch:
@@ -194,16 +198,15 @@ def _in_the_top_layer(train, folder, rank=0):
 
 
 @pytest.mark.parametrize(
-    "train", [with_accelerate, with_trainer, with_sft_trainer, with_lightning, with_ft, "DDP"]
+    "train", [with_accelerate, with_trainer, with_sft_trainer, with_lightning, with_ft]
 )
 def test_less_backward_work_and_fewer_casts_change_nothing(train, tmp_path):
-    if train == "DDP":
-        ranks = on_two_ranks(functools.partial(_in_the_top_layer, by_hand, tmp_path), tmp_path)
-    else:
-        ranks = [_in_the_top_layer(train, tmp_path)]
-    for (plain, _), (ours, applied) in ranks:
-        assert set(BACKWARD_SAVERS) <= set(applied)
-        assert_same(ours, plain)
+    _assert_nothing_changed(*_in_the_top_layer(train, tmp_path))
+
+
+def _assert_nothing_changed(plain, ours):
+    assert set(BACKWARD_SAVERS) <= set(ours[1])
+    assert_same(ours[0], plain[0])
 
 
 def test_blocks_that_differ_only_in_their_index_are_examined_once(tmp_path, monkeypatch):

@@ -119,12 +119,15 @@ def draws_random_numbers(name: str, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 class PrivateRandomness(TorchDispatchMode):
-    """In this thread, torch's random operators draw from generators of its own."""
+    """In this thread, torch's random operators draw from generators of its own.
 
-    def __init__(self, seed: int) -> None:
+    They start from `seed`, or as copies of the generators in `like`.
+    """
+
+    def __init__(self, seed: int, like: Iterable[torch.Generator] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._seed = seed
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self._generators = {own.device: own.clone_state() for own in like}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -61,10 +61,10 @@ class EmbeddingTables(Transform):
         return Choice(True, f"{sum(map(len, weights)):,} rows", profile.names_of(layers))
 
     def apply(self, choice: Choice) -> None:
-        self._tables: dict[Tensor, _Table] = {}
+        self._tables: dict[int, _Table] = {}
         for layer in map(self.context.model.get_submodule, choice.places):
             assert isinstance(layer.weight, nn.Parameter)
-            table = self._tables[layer.weight] = _Table(layer.weight)
+            table = self._tables[id(layer.weight)] = _Table(layer.weight)
             if type(layer).forward is nn.Embedding.forward and "forward" not in unhooked_state(
                 layer
             ):
@@ -77,10 +77,10 @@ class EmbeddingTables(Transform):
         if has_step_hooks(optimizer) or getattr(optimizer, "grad_scale", None) is not None:
             return
         for group in optimizer.param_groups:
-            tables = self._tables.keys() & group["params"] if _only_decays(optimizer, group) else ()
-            parts = {own: self._tables[own].take_rows(update, optimizer) for own in tables}
-            if parts:
-                override(update.scope, group, params=[parts.get(p, p) for p in group["params"]])
+            keys = self._tables.keys() & map(id, group["params"])
+            if keys and _only_decays(optimizer, group):
+                parts = {key: self._tables[key].take_rows(update, optimizer) for key in keys}
+                override(update.scope, group, params=[parts.get(id(p), p) for p in group["params"]])
 
 
 def _only_decays(optimizer: optim.Optimizer, group: Group) -> bool:

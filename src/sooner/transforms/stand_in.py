@@ -246,12 +246,6 @@ def stand_in(
     return attached(functools.partial(_new, like, promise, device), sources, backward)
 
 
-def forked_randomness(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    if device.type == "cpu":
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)
-
-
 def unrecorded() -> contextlib.AbstractContextManager[Any]:
     """Hides a block's saved tensors from a checkpoint around it, which would count them."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from sooner._torch_private import base_of
+from sooner.profile.randomness import PrivateRandomness
 from sooner.transforms.folding.axes import OWN, Axis, Role, Source, Unfoldable, axis, roles_of
 from sooner.transforms.folding.flow import Facts, Flow
 from sooner.transforms.folding.masks import LATER, Premise, premises_about
 from sooner.transforms.folding.operators import Attention, Operators
 from sooner.transforms.folding.outline import flatten, unflatten
-from sooner.transforms.stand_in import forked_randomness
 
 
 class Dims(NamedTuple):
@@ -88,11 +88,11 @@ class Anatomy:
 
 
 @contextlib.contextmanager
-def observing(flow: Flow | None, device: torch.device) -> Iterator[None]:
+def observing(flow: Flow | None) -> Iterator[None]:
     """Nothing is saved for a backward pass, and the loop's random numbers stay as they are."""
     operators = Operators(flow)
     with (
-        forked_randomness(device),
+        PrivateRandomness(0),
         torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
         Attention(operators),
         operators,
@@ -142,7 +142,7 @@ def _examine(
     outputs: list[Tensor] = []
     sequences = {Role.POSITION: stream, Role.MEMORY: memory}
     rows = {role: flow.of(tensors[i]).axes[:2] for role, i in sequences.items() if i is not None}
-    with _PartFinder(block, flow, rows) as finder, observing(flow, tensors[stream].device):
+    with _PartFinder(block, flow, rows) as finder, observing(flow):
         flatten(block.forward(*args, **kwargs), outputs)
     if flatten((args, kwargs), list(tensors)) != outline:
         raise Unfoldable("it changes a container that it is given")

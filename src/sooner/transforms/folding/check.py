@@ -31,7 +31,7 @@ def difference(
     is_known = torch.from_numpy(~route.layout.missing).to(device)
 
     def rows(own: Route) -> Tensor:
-        with observing(None, device):
+        with observing(None):
             output = own.run(block.forward, outline, tensors, {})[1][anatomy.result].detach()
         return (output.transpose(0, 1) if anatomy.is_time_first else output)[is_known]
 

@@ -96,8 +96,17 @@ def _moved(tensor: Tensor, indices: Any, shape: tuple[int, ...], is_time_first: 
     return moved.transpose(0, 1).contiguous() if is_time_first else moved
 
 
+def rounded(length: int, device: torch.device) -> int:
+    """A few sizes keep kernels aligned and compiled code valid. oneDNN compiles for each size."""
+    granule = 16 if device.type != "cpu" or length >= 256 else 8 if length >= 32 else 1
+    return -(-length // granule) * granule
+
+
 def in_one_row(layout: Layout, device: torch.device) -> Packing:
-    return Packing(layout, np.flatnonzero(layout.computed)[None], device)
+    places = np.flatnonzero(layout.computed)
+    slots = np.full((1, rounded(len(places), device)), LEFT_OUT)
+    slots[0, : len(places)] = places
+    return Packing(layout, slots, device)
 
 
 class Shelves:
@@ -111,9 +120,12 @@ class Shelves:
 
     def row_counts(self) -> list[int]:
         """Those that are worth a look: from rows that just fit the longest, to twice as long."""
-        most = min(len(self._sizes), -(-sum(n for n, _ in self._sizes) // self._sizes[0][0]))
+        most = sum(n for n, _ in self._sizes) // self._sizes[0][0]
         return sorted(
-            {max(1, count) for count in (most, most - 1, most - 2, most * 3 // 4, most // 2)}
+            {
+                min(len(self._sizes), max(1, count))
+                for count in (*range(most - 3, most + 2), most * 3 // 4, most // 2)
+            }
         )
 
     def fill(self, count: int) -> tuple[int, dict[int, int]]:

@@ -85,7 +85,7 @@ class Partial(Promise):
             return func(*own_args, **own_kwargs)
 
         generators = default_generators(values[:1]) if name == "dropout" else []
-        random_state = [generator.get_state() for generator in generators]
+        generators = [generator.clone_state() for generator in generators]
         result = function(values)
         if result is values[0]:
             return operands[0]
@@ -101,7 +101,7 @@ class Partial(Promise):
         if not lacking:
             return result
         step = Step(lambda tensors: tensors_in(function(tensors)), Modes.now(self.tape.device))
-        step.random_state = random_state or None
+        step.generators = generators
         return unflatten(result_outline, record(self.tape, step, operands, outputs, lacking, uses))
 
     def _note_use(

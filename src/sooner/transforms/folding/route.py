@@ -15,14 +15,12 @@ from torch import Tensor
 from sooner.transforms.folding.anatomy import Anatomy
 from sooner.transforms.folding.layout import Layout, layout_of
 from sooner.transforms.folding.outline import flatten, unflatten
-from sooner.transforms.folding.packing import Packing, Shelves, in_one_row
+from sooner.transforms.folding.packing import Packing, Shelves, in_one_row, rounded
 from sooner.transforms.stand_in import unrecorded
 
 # Rough costs in multiplications, for each feature: of a row's norms and activations, of moving
 # it into a part and out, and of a pair of positions in attention.
 _ROW, _MOVE, _PAIR = 800, 100, 8
-# On a GPU, a few lengths keep the kernels aligned and compiled code valid.
-_GRANULE = {"cpu": 1}
 
 
 @dataclass(eq=False)
@@ -86,12 +84,11 @@ class Route:
         )
 
 
-def folded_route(anatomy: Anatomy, layout: Layout, stream: Tensor, extra_slots: int = 0) -> Route:
-    width, granule = stream.shape[2], _GRANULE.get(stream.device.type, 16)
-    shelves, options = Shelves(layout), []
+def folded_route(anatomy: Anatomy, layout: Layout, stream: Tensor) -> Route:
+    width, shelves, options = stream.shape[2], Shelves(layout), []
     for count in shelves.row_counts():
         length, rows = shelves.fill(count)
-        length = -(-length // granule) * granule + extra_slots
+        length = rounded(length, stream.device)
         cost = count * length * (anatomy.weights + width * (_ROW + _PAIR * length))
         options.append((cost, length, rows))
     cost, length, rows = min(options, key=lambda option: option[0])

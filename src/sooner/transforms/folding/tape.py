@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from sooner._torch_private import version_of
-from sooner.profile.randomness import default_generators
+from sooner.profile.randomness import PrivateRandomness
 from sooner.transforms.frozen_casts import copy_on_write
-from sooner.transforms.stand_in import Modes, attached, forked_randomness, unrecorded
+from sooner.transforms.stand_in import Modes, attached, unrecorded
 
 
 @dataclass(eq=False)
@@ -79,7 +79,8 @@ class Step:
     outputs: dict[int, Entry] = field(default_factory=dict)
     # A block's dropout cannot be repeated in other shapes, so its computed rows are put back in.
     is_block: bool = False
-    random_state: list[Tensor] | None = None
+    # For dropout outside the blocks: copies of the generators, from just before it.
+    generators: Sequence[torch.Generator] = ()
     # Those of operands from other passes.
     other_tapes: list["Tape"] = field(default_factory=list)
 
@@ -154,8 +155,7 @@ class Tape:
             other.complete()
 
     def _repeat(self, step: Step) -> None:
-        random_state = step.random_state or len(self._steps)
-        run = functools.partial(_run, step.function, step.modes, self.device, random_state)
+        run = functools.partial(_run, step.function, step.modes, len(self._steps), step.generators)
         with step.modes.restored(), unrecorded():
             operands = list(map(_exact, step.operands))
             if any(entry.junction for entry in step.outputs.values()):
@@ -177,17 +177,11 @@ class Tape:
 def _run(
     function: Callable[[list[Tensor]], Sequence[Tensor]],
     modes: Modes,
-    device: torch.device,
-    random_state: list[Tensor] | int,
+    seed: int,
+    generators: Sequence[torch.Generator],
     operands: list[Tensor],
 ) -> Sequence[Tensor]:
-    """`random_state` has the generators' states, or a seed for them."""
-    with modes.restored(), unrecorded(), forked_randomness(device):
-        for index, generator in enumerate(default_generators(operands[:1])):
-            if isinstance(random_state, int):
-                generator.manual_seed(random_state)
-            else:
-                generator.set_state(random_state[index])
+    with modes.restored(), unrecorded(), PrivateRandomness(seed, generators):
         return function(operands)
 
 
