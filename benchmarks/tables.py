@@ -14,7 +14,7 @@ from benchmarks.convergence import tables as convergence
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
 from benchmarks.ideas import tables as ideas
-from benchmarks.scripts import jpegs, public
+from benchmarks.scripts import advice, comparisons, costs, jpegs, public
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -60,6 +60,9 @@ TABLES: dict[str, tuple[Any, ...]] = {
     "compilation": (compilation.summary, "compilation-epyc"),
     "loader": (jpegs.summary, "loader"),
     "public scripts": (public.summary, "public-scripts"),
+    "costs of sooner run": (costs.summary, "script-costs"),
+    "measured advice": (advice.summary, "script-advice"),
+    "comparing scripts": (comparisons.summary, "script-comparisons"),
     "soak": (failures.soak_summary, "chaos-soak"),
     "failures": (failures.summary, "fault-tolerance"),
     **{name: (partial(ideas.trials, name), "ideas") for name in ideas.ROWS},

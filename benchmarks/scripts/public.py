@@ -1,120 +1,107 @@
 """Ten public training scripts, plain and under `sooner run`. docs/run.md says what it needs."""
 
 import argparse
+import functools
 import re
 import shutil
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
 
-import torch
-
 from benchmarks.harness import Results, describe_machine, table
-from benchmarks.scripts.inputs import write_inputs
-from benchmarks.scripts.runs import whole_run
+from benchmarks.scripts.inputs import SENTENCE_ENCODER, write_inputs
+from benchmarks.scripts.runs import side_by_side, whole_run
 
 
 class Script(NamedTuple):
-    file: str
-    arguments: str
+    title: str
+    command: str
     score: str
     # The score is the mean of so many last matches.
     last: int = 1
 
 
 SCRIPTS = {
-    "mnist": Script(
-        "examples/mnist/main.py",
-        "--epochs 1 --seed {seed}",
+    "keras": Script(
+        "Keras 3, `demo_subclass.py`",
+        "{public}/keras/examples/demo_subclass.py",
+        r"val_loss: ([0-9.]+)",
+    ),
+    "fastai": Script(
+        "fastai, `mnist_blocks.py`",
+        "{public}/fastai/mnist_blocks.py",
+        r"(?m)\b0 +[0-9.]+ +([0-9.]+) +\d\d:\d\d",
+    ),
+    "sentence-transformers": Script(
+        "sentence-transformers, `training_stsbenchmark.py`",
+        "{public}/sentence-transformers/examples/sentence_transformer/training/sts/"
+        f"training_stsbenchmark.py {SENTENCE_ENCODER}",
+        r"Pearson: ([0-9.]+)",
+    ),
+    "optuna": Script(
+        "Optuna, a sweep of 100 trials",
+        "{public}/optuna-examples/pytorch/pytorch_simple.py",
+        r"Value: +([0-9.]+)",
+    ),
+    "notebook": Script(
+        "A course's notebook with an MLP",
+        "{public}/stat453/L09/code/mlp-pytorch_softmax-crossentr.ipynb",
+        r"Test Accuracy: ([0-9.]+)",
+    ),
+    "accelerate": Script(
+        "`accelerate launch`, a language model",
+        "accelerate launch --num_processes 1 {public}/accelerate/examples/by_feature/"
+        "gradient_accumulation_for_autoregressive_models.py --cpu --per_device_batch_size 16",
+        r"eval_loss: ([0-9.]+)",
+    ),
+    "fabric": Script(
+        "`fabric run`, a CNN",
+        "fabric run --main-port 2940{core} "
+        "{public}/pytorch-lightning/examples/fabric/image_classifier/train_fabric.py --epochs 2",
         r"Average loss: ([0-9.]+)",
     ),
-    "vae": Script("examples/vae/main.py", "--epochs 5 --seed {seed}", r"set loss: ([0-9.]+)"),
-    "dcgan": Script(
-        "examples/dcgan/main.py",
-        "--dataset folder --dataroot {data}/images/train --batchSize 16 --ngf 16 --ndf 16 "
-        "--niter 2 --manualSeed {seed}",
-        r"Loss_G: ([0-9.]+)",
-        40,
+    "makemore": Script(
+        "makemore",
+        "{public}/makemore/makemore.py --input-file {public}/makemore/names.txt --max-steps 501 "
+        "--num-workers 0",
+        r"test loss: ([0-9.]+)",
     ),
-    "word_language_model": Script(
-        "examples/word_language_model/main.py",
-        "--data {data}/words --use-optimizer --lr 0.003 --batch_size 10 --epochs 2 --seed {seed}",
-        r"test loss +([0-9.]+)",
+    "minGPT": Script(
+        "minGPT, `chargpt.py`",
+        "{public}/minGPT/projects/chargpt/chargpt.py --model.model_type=gpt-micro "
+        "--data.block_size=32 --trainer.batch_size=32 --trainer.max_iters=151 "
+        "--trainer.num_workers=0",
+        r"train loss ([0-9.]+)",
+        4,
     ),
-    "nanoGPT": Script(
-        "nanoGPT/train.py",
-        "--dataset={data}/characters-{seed} --device=cpu --compile=False --block_size=64 "
-        "--n_layer=2 --n_head=4 --n_embd=128 --dropout=0.1 --gradient_accumulation_steps=1 "
-        "--max_iters=100 --lr_decay_iters=100 --warmup_iters=10 --learning_rate=0.003 "
-        "--eval_interval=100 --eval_iters=10",
-        r"val loss ([0-9.]+)",
-    ),
-    "ppo": Script(
-        "cleanrl/cleanrl/ppo.py",
-        "--total-timesteps 20000 --seed {seed}",
-        r"episodic_return=\[?([-0-9.]+)",
-        40,
-    ),
-    "sac": Script(
-        "cleanrl/cleanrl/sac_continuous_action.py",
-        "--env-id Pendulum-v1 --total-timesteps 400 --learning-starts 150 --seed {seed}",
-        r"episodic_return=\[?([-0-9.]+)",
-        2,
-    ),
-    "trl": Script(
-        "trl/sft.py",
-        "--model_name_or_path distilbert/distilgpt2 --dataset_name {data}/problems --use_peft "
-        "--use_cpu --bf16 false --max_length 16 --per_device_train_batch_size 1 --max_steps 20 "
-        "--learning_rate 0.002 --report_to none --output_dir out --seed {seed}",
-        r"'train_loss': '?([0-9.]+)",
-    ),
-    "diffusers": Script(
-        "diffusers/train_unconditional.py",
-        "--train_data_dir {data}/images/train --model_config_name_or_path {data}/unet.json "
-        "--resolution 16 --train_batch_size 8 --num_epochs 1 --use_ema --random_flip "
-        "--learning_rate 0.002 --lr_warmup_steps 5 --eval_batch_size 1 "
-        "--ddpm_num_inference_steps 2",
-        r"loss=([0-9.]+)",
-        40,
-    ),
-    "timm": Script(
-        "pytorch-image-models/train.py",
-        "--data-dir {data}/images --val-split test --model resnet10t --num-classes 10 "
-        "--img-size 32 --batch-size 32 --epochs 2 --warmup-epochs 0 --lr 0.02 --workers 1 "
-        "--device cpu --model-ema --model-ema-decay 0.9 --seed {seed}",
-        r"Test: .*Loss: +[0-9.]+ \( *([0-9.]+)\)",
+    "torchdiffeq": Script(
+        "torchdiffeq, `odenet_mnist.py`",
+        "{public}/torchdiffeq/examples/odenet_mnist.py --network resnet --nepochs 6 "
+        "--batch_size 32 --test_batch_size 100",
+        r"Test Acc ([0-9.]+)",
     ),
 }
 
 
-def _run(name: str, public: Path, data: Path, seed: int, boosted: bool) -> dict[str, Any]:
-    script = SCRIPTS[name]
-    file, folder = public / script.file, data.parent / f"{name}-{'boosted' if boosted else 'plain'}"
-    words = [str(file), *(w.format(data=data, seed=seed) for w in script.arguments.split())]
-    shutil.rmtree(folder, ignore_errors=True)
-    (folder / "results").mkdir(parents=True)  # the VAE saves its pictures there
-    if name == "nanoGPT":  # it reads this from the working directory
-        shutil.copy(file.parent / "configurator.py", folder)
-    is_cleanrl = script.file.startswith("cleanrl")
+def _run(
+    name: str, public: Path, work: Path, seed: int, boosted: bool, core: int
+) -> dict[str, Any]:
+    script, inputs = SCRIPTS[name], work / "inputs"
+    shutil.rmtree(folder := work / f"{name}-{'boosted' if boosted else 'plain'}", True)
+    folder.mkdir()
+    for path in inputs.iterdir():
+        (folder / path.name).symlink_to(path)
+    variables = {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1", "MPLBACKEND": "agg"}
+    homes = {"KERAS_HOME": "keras", "FASTAI_HOME": "fastai", "TORCH_HOME": "torch"}
+    homes |= {"IPYTHONDIR": "ipython", "HF_DATASETS_CACHE": "datasets"}
+    variables |= {variable: str(folder / home) for variable, home in homes.items()}
+    words = [word.format(public=public, core=core) for word in script.command.split()]
     figures, output = whole_run(
-        words,
-        folder,
-        boosted=boosted,
-        core=(seed + boosted) % 2,
-        path=[public / "cleanrl", public / "old-gymnasium"] * is_cleanrl,
-        variables={"DEFINE_TORCHVISION_OPERATORS": "" if torch.version.cuda else "1"},
+        words, folder, seed, boosted=boosted, core=core, variables=variables
     )
+    (folder / "output.txt").write_text(output, "utf-8")
     scores = re.findall(script.score, output)[-script.last :]
     return {**figures, "score": fmean(map(float, scores))}
-
-
-def _pair(*arguments: Any) -> dict[str, Any]:
-    """At the same time, on a core each, so that the machine's drift hits both alike."""
-    with ThreadPoolExecutor(2) as pool:
-        plain, boosted = pool.map(lambda boosted: _run(*arguments, boosted), (False, True))
-    return {"plain": plain, "boosted": boosted}
 
 
 def _row(name: str, pairs: list[dict[str, Any]]) -> list[str]:
@@ -126,17 +113,11 @@ def _row(name: str, pairs: list[dict[str, Any]]) -> list[str]:
         deviation = f" ± {float(f'{stdev(scores):.2g}'):g}" if scores[1:] else ""
         return f"{fmean(scores):.4g}{deviation}"
 
-    def difference(key: str) -> float:
-        return median(pair["boosted"][key] - pair["plain"][key] for pair in pairs)
-
-    gain = median(p["plain"]["update_seconds"] / p["boosted"]["update_seconds"] for p in pairs)
-    stated = median(1 + sum(g - 1 for g in gains) for gains in values("boosted", "stated_gains"))
     return [
-        f"`{SCRIPTS[name].file}`",
-        f"{median(values('plain', 'seconds')):.1f} s",
-        *(f"{difference(key):+.2f} s" for key in ("seconds", "until_first_update")),
-        f"{gain:.2f}×",
-        f"{stated:.2f}×",
+        SCRIPTS[name].title,
+        *(f"{median(values(arm, 'seconds')):.1f} s" for arm in ("plain", "boosted")),
+        f"{median(p['plain']['seconds'] / p['boosted']['seconds'] for p in pairs):.2f}×",
+        f"{median(values('boosted', 'script_gain')):.2f}×",
         score("plain"),
         score("boosted"),
     ]
@@ -146,27 +127,27 @@ def summary(measurements: dict[str, Any]) -> str:
     pairs: dict[str, list[dict[str, Any]]] = {}
     for key, pair in measurements.items():
         pairs.setdefault(key.partition("/")[0], []).append(pair)
-    times = ["Plain run", "Whole run", "First update", "Update gain", "Stated"]
     rows = [_row(name, pairs[name]) for name in SCRIPTS if name in pairs]
-    return table(["Script", *times, "Plain score", "Boosted score"], rows)
+    headings = ["Script", "Plain", "Boosted", "Gain", "Stated", "Plain score", "Boosted score"]
+    return table(headings, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scripts.public", description=__doc__)
     parser.add_argument("--public", type=Path, required=True, help="the scripts' repositories")
-    parser.add_argument("--data", type=Path, required=True, help="holds cifar10/ and gsm8k/")
+    parser.add_argument("--data", type=Path, required=True, help="holds banking77/ and gsm8k/")
+    parser.add_argument("--work", type=Path, required=True, help="for inputs and outputs")
     parser.add_argument("--out", type=Path, required=True, help="resumed if it exists")
-    parser.add_argument("--work", type=Path, help="keeps the inputs and the last runs' output")
     parser.add_argument("--only", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
-    parser.add_argument("--seeds", type=int, nargs="+", choices=range(10), default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments = parser.parse_args()
-    results = Results(arguments.out, {**describe_machine("cpu"), "threads": 1})
-    with tempfile.TemporaryDirectory() as temporary:
-        write_inputs(data := Path(arguments.work or temporary).absolute() / "data", arguments.data)
-        for name in arguments.only:
-            given = (_pair, name, arguments.public.absolute(), data)
-            for seed in arguments.seeds:
-                results.measure(f"{name}/{seed}", *given, seed)
+    results = Results(arguments.out, describe_machine("cpu"))
+    public, work = arguments.public.absolute(), arguments.work.absolute()
+    write_inputs(work / "inputs", public, arguments.data)
+    for name in arguments.only:
+        for seed in arguments.seeds:
+            run = functools.partial(_run, name, public, work, seed)
+            results.measure(f"{name}/{seed}", side_by_side, run, seed)
     print(summary(results.measurements))
 
 
