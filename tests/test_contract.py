@@ -284,7 +284,8 @@ def test_two_ranks_stay_identical_and_match_one_process(ranks, recipe, options, 
     (first, first_report), (second, second_report) = (rank[recipe, options] for rank in ranks)
     assert_same(first, second)
     assert first_report == second_report
-    if recipe not in REPEATABLE:
+    # Where a covariance lacks rank, rounding decides a part of SOAP's basis.
+    if recipe not in REPEATABLE or recipe == "soap":
         return
     single = Loop(recipe, model=_same_on_any_batch_split())
     start = weights_of(single.model)

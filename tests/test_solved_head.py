@@ -129,7 +129,7 @@ def with_trained_head():
         (Classifier, {}, 0, None),
         (Classifier, {"pretrained": False}, 0, "the weights are fresh"),
         (Classifier, {}, 0.1, "hard labels"),
-        (lambda: Classifier(classes=5), {}, 0, "20 to 1,000 classes"),
+        (lambda: Classifier(classes=5), {}, 0, "10 to 1,000 classes"),
         (lambda: Classifier(pools=False), {}, 0, "a label for each token"),
         (with_trained_head, {}, 0, "trained already"),
     ],

@@ -28,8 +28,8 @@ from sooner.transforms.stand_in import watched
 _MEMORY_UPDATES, _MEMORY_EXAMPLES = 64, 24
 # Rounding to bfloat16 explains a gradient that is this far from cross-entropy's.
 _TOLERANCE = 0.03
-# For the automatic choice. The solve grows with the cube of the width.
-_LEAST_CLASSES, _MOST_CLASSES, _MOST_WIDTH = 20, 1000, 1024
+# For the automatic choice. Two classes gained nothing, and the solve's cost is cubic in the width.
+_LEAST_CLASSES, _MOST_CLASSES, _MOST_WIDTH = 10, 1000, 1024
 # The optimizer takes the head over only if it then has so many updates. The automatic choice
 # solves for one update longer for each that a run falls short of it.
 _UPDATES_TO_TAKE_OVER = 600
@@ -131,8 +131,10 @@ class SolvedHead(RuleBased):
         return self._lower if self._has_solved else ()
 
     def _reason_against_task(self, roles: list[Weight]) -> str | None:
-        if not (self._survey.architecture.is_transformer and any(r.is_embedding for r in roles)):
-            return "it has shown a gain in text classifiers only"
+        model = self._survey.architecture
+        reads_text = model.is_transformer and any(role.is_embedding for role in roles)
+        if not (reads_text or (model.is_convolutional and model.has_norms)):
+            return "it has shown a gain in text classifiers and convolutional networks only"
         if not _LEAST_CLASSES <= self._head.out_features <= _MOST_CLASSES:
             return f"it is chosen for {_LEAST_CLASSES} to {_MOST_CLASSES:,} classes only"
         if self._head.in_features > _MOST_WIDTH:
