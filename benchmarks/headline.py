@@ -19,7 +19,7 @@ from benchmarks.tasks import TASKS
 from benchmarks.whole_runs import best_rate, matching_length, train
 from sooner.comparing.recipes import EQUAL_TIME
 
-ARMS = ("plain", "tuned", "safe", "O1")
+ARMS = ("plain", "tuned", "safe", "O1", EQUAL_TIME, ADVISED)
 # No shorter run can repay a compilation.
 _LEAST_SECONDS_TO_COMPILE = 120
 _UPDATES_BEFORE_ADVICE = 5
@@ -120,10 +120,12 @@ class _Row:
             is_first = seed == self.options.seeds[0]
             runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
             share_of_time = runs["fast"]["seconds"] / baseline_seconds(runs)
-            if is_first and share_of_time < 1:  # without a gain, there is no claim to check
+            extras = self.options.arms if is_first else ()
+            # Without a gain, there is no claim to check.
+            if EQUAL_TIME in extras and share_of_time < 1:
                 steps = max(2, round(share_of_time * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
-            if is_first and runs["fast"]["steps"] != advised:
+            if ADVISED in extras and runs["fast"]["steps"] != advised:
                 self._train(f"{ADVISED}/seed {seed}", {ADVISED: (FAST, advised)}, seed)
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:

@@ -148,11 +148,11 @@ TASKS = {
     "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
     "pinn": Task(
-        *(_pinn, adamw, 4e-3, fields.Poisson(), 2048, 600, 0.5),
+        *(_pinn, adamw, 1.6e-2, fields.Poisson(), 2048, 600, 0.5),
         loss=fields.poisson_loss,
         needs_float32=True,
     ),
-    "field": Task(_field, adamw, 8e-3, fields.Picture(), 2048, 2000, 0.5, loss=fields.picture_loss),
+    "field": Task(_field, adamw, 1.6e-2, fields.Picture(), 2048, 2000, 0.5, loss=fields.picture_loss),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
     "distilgpt2": _fine_tuning_on_text("distilbert/distilgpt2", 30),

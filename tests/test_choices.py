@@ -128,7 +128,8 @@ def test_muon_turns_less_in_a_loop_that_may_stop_at_its_peak(scheduled, turn):
 
 def test_pretrained_weights_get_the_methods_for_fine_tuning():
     options = {"pretrained": True, "total_steps": 100}
-    assert Loop(small_resnet(), **options).train() == {"norm_tuning", "short_momentum", "schedule"}
+    expected = {"norm_tuning", "short_momentum", "schedule", "solved_head"}
+    assert Loop(small_resnet(), **options).train() == expected
     assert Loop(GPT(16, 2, 2), **options).train(TOKENS) == {"short_momentum"}
 
 

@@ -105,9 +105,13 @@ def test_a_new_group_and_scheduler_are_resumed(tmp_path, kind):
     assert_same(run(job, 9), run(build(None), 9))
 
 
-def test_weights_that_were_swapped_in_for_a_failed_validation_are_not_saved(tmp_path):
+@pytest.mark.parametrize("clips", [False, True])
+def test_weights_that_were_swapped_in_for_a_failed_validation_are_not_saved(tmp_path, clips):
     def validate(*now):
+        if clips and now[0] == "after commit":
+            job.model[1].weight.data.mul_(0.9)
         if now == ("between steps", 4):
+            job.model.train(not clips)
             job.model[1].weight.data.zero_()
             raise MemoryError
 
@@ -116,8 +120,10 @@ def test_weights_that_were_swapped_in_for_a_failed_validation_are_not_saved(tmp_
         train(job, 9, validate)
     resumed, unbroken = build(tmp_path), build(None)
     assert resumed.step == 3
-    train(resumed, 9), train(unbroken, 9)
-    assert_same(weights_of(resumed.model), weights_of(unbroken.model))
+    assert resumed.model[1].weight.any()
+    if not clips:
+        train(resumed, 9), train(unbroken, 9)
+        assert_same(weights_of(resumed.model), weights_of(unbroken.model))
 
 
 def test_a_loop_that_edits_its_weights_after_each_commit_is_saved(tmp_path):

@@ -156,6 +156,30 @@ def test_rate_recovers_when_the_optimizer_was_built_with_a_placeholder(built_wit
     torch.testing.assert_close(sizes[6:], torch.tensor(SHAPE[6:12]), atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wide_matrix_in_bfloat16_comes_out_as_in_float32(seed):
+    torch.manual_seed(seed)
+    left, _, right = torch.linalg.svd(torch.randn(32, 128), full_matrices=False)
+    matrix = left * torch.arange(1.0, 33) ** (-seed / 4) @ right
+    exact = orthogonalize(matrix)
+    assert (orthogonalize(matrix.bfloat16()) - exact).norm() < 0.1 * exact.norm()
+
+
+def test_fast_holds_a_transformers_norms_and_lets_a_small_weight_grow_to_the_usual_one():
+    model, tokens = GPT(12, 1, 2), torch.randint(256, (8, 32))
+    small, large = model.blocks[0].projection.weight, model.blocks[0].qkv.weight
+    small.data.zero_(), large.data.mul_(3)
+    optimizer, before = torch.optim.Adam(model.parameters(), 0.01), large.clone()
+    sooner.boost(model, optimizer, "O0", methods=[Muon(use="auto")], pretrained=False)
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss_of(model(tokens), tokens).backward()
+        optimizer.step()
+    assert small.norm().item() == pytest.approx((12 / 3) ** 0.5)
+    assert large.norm().item() == pytest.approx(before.norm().item(), rel=1e-4)
+    assert not large.allclose(before)
+
+
 def first_step(kind, rate, factor=1.0):
     model = mlp()
     optimizer, before = kind(model.parameters(), rate), model[2].weight.clone()

@@ -9,6 +9,10 @@ from torch import Tensor
 # Jordan's quintic: steep at zero, at the price of leaving singular values between 0.7 and 1.2.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
+# In half precision, the iteration on the Gram matrix is as exact if it starts anew twice.
+_BETWEEN_RESTARTS = (1, 2, 2)
+# That form has more operators, which cost a GPU more than it saves on a smaller matrix.
+_LEAST_SIDE_ON_GPU = 512
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -25,9 +29,15 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     # In two steps, so that the squares of very small or large entries stay in range.
     x = x / x.abs().amax((1, 2), keepdim=True).clamp_min(tiny)
     x = x / torch.linalg.vector_norm(x, 2, (1, 2), keepdim=True).clamp_min(tiny)
-    is_precise = torch.finfo(x.dtype).bits >= 32
-    iterate = _on_gram_matrix if is_precise and x.shape[2] >= 2 * x.shape[1] else _directly
-    return iterate(x).reshape(matrices.shape)
+    (_, short, long), is_precise = x.shape, torch.finfo(x.dtype).bits >= 32
+    if is_precise and long >= 2 * short:
+        x = _on_gram_matrix(x, _ITERATIONS)
+    elif long >= 3 * short and (x.is_cpu or short >= _LEAST_SIDE_ON_GPU):
+        for iterations in _BETWEEN_RESTARTS:
+            x = _on_gram_matrix(x, iterations)
+    else:
+        x = _directly(x)
+    return x.reshape(matrices.shape)
 
 
 def orthogonalize_together(stacks: Sequence[Tensor], spare_flops: float) -> list[Tensor]:
@@ -95,10 +105,10 @@ def _directly(x: Tensor) -> Tensor:
     return x
 
 
-def _on_gram_matrix(x: Tensor) -> Tensor:
-    """The same iteration with two wide products in place of ten. Unstable in half precision."""
+def _on_gram_matrix(x: Tensor, iterations: int) -> Tensor:
+    """The same iteration with two wide products in all, in place of two for each round."""
     gram, product = x.bmm(x.mT), None
-    for remaining in reversed(range(_ITERATIONS)):
+    for remaining in reversed(range(iterations)):
         factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
         factor.diagonal(dim1=1, dim2=2).add_(_A)
         product = factor if product is None else factor.bmm(product)

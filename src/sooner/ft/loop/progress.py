@@ -37,7 +37,7 @@ class Progress:
         self.edits_weights = False
         # From an update until the user's code after it has run to its end.
         self._weights_after_update: int | None = None
-        self._closed_steps = 0
+        self._is_after_update, self._closed_steps = False, 0
         self._previous: tuple[Any, list[Tensor]] | None = None
 
     @property
@@ -51,14 +51,18 @@ class Progress:
 
     def is_sound(self) -> bool:
         """False after corruption, and in a validation that has swapped other weights in."""
-        if self.edits_weights:
-            return True
+        if self.edits_weights:  # then no checksum can tell, and any validation may have swapped
+            return not self._is_after_update or self._is_training()
         if self.checksum_after_update is not None:
             return self.checksum_after_update == self.replica.checksum()
         return self._weights_after_update in (None, self.replica.weights_checksum())
 
+    def _is_training(self) -> bool:
+        return self.replica.model is None or self.replica.model.training
+
     def note_update(self, *, is_tie_likely: bool, is_saved: bool) -> None:
         replica, self._weights_after_update = self.replica, None
+        self._is_after_update = self._is_training()
         self.checksum_after_update = replica.checksum() if is_tie_likely else None
         if is_saved and not is_tie_likely and not self.edits_weights:
             self._weights_after_update = replica.weights_checksum()
@@ -69,6 +73,7 @@ class Progress:
         noted, self._weights_after_update = self._weights_after_update, None
         if noted is not None and self._closed_steps % _STEPS_BETWEEN_LOOKS == 0:
             self.edits_weights = noted != self.replica.weights_checksum()
+        self._is_after_update = False
         self._closed_steps += 1
 
     def state(self) -> dict[str, Any]:

@@ -133,10 +133,23 @@ def _owners_of_rows(sizes: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.repeat_interleave(rows).to(device, non_blocking=device.type == "cuda")
 
 
+@functools.lru_cache(64)
+def _as_tensors(norms: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The norms, and a row with a 1 for each that is zero."""
+    rows = torch.tensor([norms, [not norm for norm in norms]], dtype=dtype, device="cpu")
+    return rows.to(device, non_blocking=device.type == "cuda")
+
+
+def _usual_norm(parameter: Tensor, weight: Weight) -> float:
+    """What torch's own initialisation gives. Behind a norm layer, any other is as good."""
+    return 0.0 if weight.is_normalized else math.sqrt(parameter.shape[weight.output_axis] / 3)
+
+
 def turning_steps(stacks: list[Stack], directions: list[Tensor], angle: float) -> list[Tensor]:
     """For each stack: what moves each weight by `angle` times its norm, and keeps that norm.
 
     Behind a norm only a weight's direction counts, so this rate means the same in every layer.
+    Elsewhere, a weight that starts small moves as one of the usual norm does, and may grow to it.
     """
     parameters = [whole(p) for stack in stacks for p in stack.parameters]
     sizes, tiny = tuple(p.numel() for p in parameters), torch.finfo(parameters[0].dtype).tiny
@@ -154,8 +167,17 @@ def turning_steps(stacks: list[Stack], directions: list[Tensor], angle: float) -
     torch._foreach_copy_(members(stacked_weights), parameters)
     torch._foreach_copy_(steps, directions)
     radii, lengths = norms(stacked_weights + steps).chunk(2)
-    radii = radii + (radii == 0)  # a weight that starts at zero must be able to leave it
+    usual = tuple(_usual_norm(p, stack.weight) for stack in stacks for p in stack.parameters)
+    least = radii
+    if any(usual):
+        floors, has_none = _as_tensors(usual, radii.device, radii.dtype)
+        least = torch.where(radii == 0, has_none, radii)
+        radii = least.maximum(floors)
+    else:
+        radii = radii + (radii == 0)  # a weight that starts at zero must be able to leave it
     rows.div_(lengths.clamp_min(tiny)[owners, None])
     torch.addcmul(weights, rows, radii[owners, None], value=angle, out=rows)
-    rows.mul_((radii / norms(steps).clamp_min(tiny))[owners, None]).sub_(weights)
+    reached = norms(steps).clamp_min(tiny)
+    kept = reached.clamp(least, radii) if any(usual) else radii
+    rows.mul_((kept / reached)[owners, None]).sub_(weights)
     return steps

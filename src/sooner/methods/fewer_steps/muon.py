@@ -105,13 +105,17 @@ class Muon(InsideOptimizer):
         )
         return None
 
+    def _turns(self, weight: Weight) -> bool:
+        """In a transformer too, a fixed norm makes the gain last (Hyperball, arXiv 2606.16899)."""
+        is_transformer = self.architecture is not None and self.architecture.is_transformer
+        is_chosen = is_transformer and self.rate is None
+        return (weight.is_normalized or is_chosen) and not self._is_pretrained
+
     def _note_on_units(self) -> str:
         if self._is_pretrained and self.rate is None and isinstance(self._optimizer, Adam):
             return "its steps have the size of Adam's at your learning rate"
         units = dict.fromkeys(
-            "as shares of each weight's norm"
-            if weight.is_normalized and not self._is_pretrained
-            else "in spectral norm"
+            "as shares of each weight's norm" if self._turns(weight) else "in spectral norm"
             for weight in self._weights.values()
         )
         scaling = (
@@ -184,9 +188,7 @@ class Muon(InsideOptimizer):
             return
         sign = 1 if group["maximize"] else -1
         share, decaying = sign * min(1, learning_rate / peak), []
-        turning = [
-            i for i, s in enumerate(stacks) if s.weight.is_normalized and not self._is_pretrained
-        ]
+        turning = [index for index, stack in enumerate(stacks) if self._turns(stack.weight)]
         turned = {}
         if turning:
             chosen = [stacks[i] for i in turning], [directions[i] for i in turning]
@@ -229,7 +231,8 @@ class Muon(InsideOptimizer):
 
     def _peak_turn(self) -> float:
         turn = self._peak_rate(_NORMALIZED_RATE)
-        is_classifier = self.architecture is not None and not self.architecture.is_dense
+        model = self.architecture
+        is_classifier = model is not None and not (model.is_dense or model.is_transformer)
         if is_classifier and self.rate is None and not self._own_schedule.is_planned:
             return min(turn, self._boldness * _LARGEST_LASTING_TURN)
         return turn
