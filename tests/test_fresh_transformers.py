@@ -47,14 +47,18 @@ def train(model, optimizer, scheduler=None, x=TOKENS):
 
 
 def step_sizes(updates, x=TOKENS, **options):
-    """Of a square hidden matrix, in spectral norm."""
+    """Of a square hidden matrix, over the full step of a run of 400 updates."""
     model = GPT(16, 2, 2)
     run, optimizer, scheduler = boosted(model, **options)
     weight, sizes = model.blocks[0].projection.weight, []
     for _ in range(updates):
         before = weight.detach().clone()
         train(model, optimizer, scheduler, x)
-        sizes.append(float(torch.linalg.matrix_norm(weight.detach() - before, 2)))
+        step = weight.detach() - before
+        if options.get("by_name"):
+            sizes.append(float(torch.linalg.matrix_norm(step, 2)) / 0.03)
+        else:
+            sizes.append(float(step.norm() / before.norm()) / 0.066)
     return sizes, " ".join(run.report().split())
 
 
@@ -89,18 +93,19 @@ def test_positions_stay_random(case):
 @pytest.mark.parametrize(("by_name", "steepness"), [(False, 8), (True, 1)])
 def test_muon_warms_up_sooner_than_the_schedule(by_name, steepness):
     sizes, _ = step_sizes(6, by_name=by_name, warm_up=32)
-    expected = [0.03 * min(1, steepness * (index + 1) / 32) for index in range(6)]
+    # A learning rate of 1e-4 gives half of the full step.
+    expected = [0.5 * min(1, steepness * (index + 1) / 32) for index in range(6)]
     assert sizes == pytest.approx(expected, rel=0.22)
 
 
 def test_on_a_small_batch_muon_steps_in_every_fourth_update():
     sizes, report = step_sizes(8, FEW_TOKENS)
-    assert sizes == pytest.approx([0, 0, 0, 0.03 * 2**0.4] * 2, rel=0.22)
+    assert sizes == pytest.approx([0, 0, 0, 0.5 * 2**0.4] * 2, rel=0.22)
     assert report.count("once in 4 updates") == 1
     assert "try 90% of your usual steps" in report
 
 
-@pytest.mark.parametrize("total_steps", [399, None])
+@pytest.mark.parametrize("total_steps", [199, None])
 def test_a_run_that_may_be_short_gets_no_muon_on_a_small_batch(total_steps):
     assert "so small a batch" in step_sizes(1, FEW_TOKENS, total_steps=total_steps)[1]
 

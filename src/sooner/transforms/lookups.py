@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sooner.profile.profile import Profile
@@ -51,7 +52,8 @@ def _is_simple(layer: Any) -> bool:
 
 
 def _run(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if kwargs or type(args[0]) is not Tensor or args[0].is_nested or not _is_simple(layer):
+    is_plain = not kwargs and type(args[0]) is Tensor and not args[0].is_nested
+    if torch.compiler.is_compiling() or not (is_plain and _is_simple(layer)):
         return forward(*args, **kwargs)
     weight = layer.weight
     return weight.index_select(0, args[0].flatten()).view(*args[0].shape, weight.shape[1])
