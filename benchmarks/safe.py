@@ -1,19 +1,20 @@
 """Whole runs of level "safe" beside the expert, from the call on and with empty caches."""
 
+import itertools
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arms import Arm, usual_expert
-from benchmarks.harness import Options, Results, table
+from benchmarks.arms import Arm, Trainer, usual_expert
+from benchmarks.harness import Options, Results, in_new_process, table
 from benchmarks.headline_tables import TITLES
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import spread, train
+from benchmarks.whole_runs import spread, train, use_caches
 
 ROWS = ("resnet", "gpt", "dense", "fine-tune", "pinn")
 # The run that is long enough to compile is made twice with one cache, on the first seed alone.
-REPEATED = "gpt-long"
+REPEATED, _TUNING_STEPS = "gpt-long", 130
 
 
 def _pair(name: str, steps: int, seed: int, options: Options) -> dict[str, Any]:
@@ -21,9 +22,19 @@ def _pair(name: str, steps: int, seed: int, options: Options) -> dict[str, Any]:
     if name != REPEATED:
         return train(name, arms, options, TASKS[name].rate, seed)
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"rate": TASKS[name].rate, "seed": seed, "caches": Path(folder)}
-        first = train(name, {"safe": arms["safe"]}, options, **settings)
-        return {**train(name, arms, options, **settings), "first": first["safe"]}
+        first = in_new_process(_fill_caches, name, steps, options, Path(folder) / "safe")
+        runs = train(name, arms, options, TASKS[name].rate, seed, caches=Path(folder))
+        return {**runs, "first": first}
+
+
+def _fill_caches(name: str, steps: int, options: Options, folder: Path) -> dict[str, Any]:
+    """A first run, as far as it tunes anything."""
+    use_caches(folder)
+    trainer = Trainer(name, Arm(boost={"total_steps": steps}), options)
+    trainer.prepare(steps)
+    for batch in itertools.islice(TASKS[name].batches(options), min(steps, _TUNING_STEPS)):
+        trainer.step(*batch)
+    return {"report": trainer.run.report()}
 
 
 def run(results: Results, options: Options, share: float = 1.0) -> str:

@@ -32,6 +32,11 @@ _OWN_FIGURES = ("peak_mib", "validation_seconds")
 NOT_REACHED = "Score not reached"
 
 
+def use_caches(folder: Path) -> None:
+    for name in ("SOONER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[name] = str(folder / name)
+
+
 @dataclass
 class _Training:
     """A task in the sense of `sooner.compare`, which waits for its turns."""
@@ -48,8 +53,7 @@ class _Training:
 
     def __call__(self, boost: Booster, steps: int, seed: int) -> float:
         task, turns = TASKS[self.name], self.slot.turns
-        for name in ("SOONER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-            os.environ[name] = str(self.caches / name)
+        use_caches(self.caches)
         with self.slot.taken() as next_turn:
             batches = task.batches(self.options, seed)
             others = task.batches(self.options, seed + 100)
@@ -100,7 +104,7 @@ def train(
 ) -> dict[str, dict[str, Any]]:
     """Whole runs of the given lengths. They take turns, so that drift hits all alike.
 
-    Each starts with empty caches, unless `caches` is the folder of an earlier call.
+    Each starts with empty caches, unless `caches` has a folder with its label.
     """
     turns = math.ceil(max(steps for _, steps in arms.values()) / _STEPS_PER_TURN)
 

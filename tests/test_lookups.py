@@ -21,7 +21,11 @@ from sooner import methods as m
         ({"scale_grad_by_freq": True}, (64, 64), False),
     ],
 )
-def test_it_is_chosen_for_many_plain_lookups_and_changes_no_bit(options, shape, is_chosen):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_it_is_chosen_for_many_plain_lookups_and_changes_no_bit(
+    options, shape, is_chosen, threads, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     layer, indices = nn.Embedding(20, 3, **options), torch.randint(20, shape).T
     plain, ours = Loop(copy.deepcopy(layer)), Loop(layer, m.Lookups())
     for loop in (plain, ours):

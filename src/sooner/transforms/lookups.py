@@ -13,6 +13,8 @@ from sooner.transforms.base import Choice, Transform
 
 # With fewer, the saving is no more than the cost of our own call.
 _LEAST_LOOKUPS = 4096
+# Torch's threads share out the sums of narrower rows badly, and those of columns well.
+_LEAST_SHARED_WIDTH = 16
 
 
 class Lookups(Transform):
@@ -55,5 +57,9 @@ def _run(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any
     is_plain = not kwargs and type(args[0]) is Tensor and not args[0].is_nested
     if torch.compiler.is_compiling() or not (is_plain and _is_simple(layer)):
         return forward(*args, **kwargs)
-    weight = layer.weight
-    return weight.index_select(0, args[0].flatten()).view(*args[0].shape, weight.shape[1])
+    weight, indices = layer.weight, args[0].flatten()
+    if weight.shape[1] < _LEAST_SHARED_WIDTH and torch.get_num_threads() > 1:
+        rows = weight.T.index_select(1, indices).T.contiguous()
+    else:
+        rows = weight.index_select(0, indices)
+    return rows.view(*args[0].shape, weight.shape[1])
