@@ -134,12 +134,6 @@ def gains(measurements: dict[str, Any]) -> str:
         safe, fast = (f"{mean_of(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
         fast = f"**{fast}**" if _fast_reaches(name, arms) else NOT_REACHED
         rows.append(row(_title(name), arms, TASKS[name].takes_images, safe, fast))
-    for title, (arms, is_accuracy, is_reached) in fine_tuning.beside_expert(measurements).items():
-        expert = mean_of(arms["expert"], "seconds")
-        ratios = {
-            label: f"{expert / mean_of(runs, 'seconds'):.1f}×" for label, runs in arms.items()
-        }
-        fast = f"**{ratios['fast']}**" if is_reached else "Not known"
-        rows.append(row(title, arms, is_accuracy, ratios.get("safe", "Not run"), fast))
+    rows += fine_tuning.headline_rows(measurements)
     headings = ["Task", "Seeds", "Expert", '"fast"', 'Gain of "fast"', 'Gain of "safe"']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)

@@ -44,7 +44,6 @@ _SUITES = {
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),
 }
-_FINE_TUNING = ("fine-tuning-xeon", "fine-tuning-epyc", "lora-bfloat16")
 _LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
@@ -54,7 +53,7 @@ TABLES: dict[str, tuple[Any, ...]] = {
         for record, suites in _SUITES.items()
         for suite in suites
     },
-    "gains": (headline_tables.gains, "headline", *_FINE_TUNING),
+    "gains": (headline_tables.gains, "headline", "fine-tuning"),
     "headline": (headline_tables.all_arms, "headline"),
     "advice": (headline_tables.at_advised_steps, "headline"),
     "compilation": (compilation.summary, "compilation-epyc"),
@@ -73,11 +72,9 @@ TABLES: dict[str, tuple[Any, ...]] = {
         *_LOOPS,
     ),
     "advised steps": (partial(convergence.at_advised_steps, KINDS), *_LOOPS),
-    "minilm": (partial(fine_tuning.time_to_quality, "minilm"), "fine-tuning-xeon"),
-    "lora": (partial(fine_tuning.time_to_quality, "lora"), "lora-bfloat16"),
-    "minilm, long": (fine_tuning.long_run, "fine-tuning-xeon", "fine-tuning-epyc"),
-    "fine-tuning steps": (fine_tuning.step_times, "fine-tuning-xeon"),
-    "held-out fine-tuning": (fine_tuning.held_out, "fine-tuning-xeon"),
+    "fine-tuning, safe": (fine_tuning.safe, "fine-tuning"),
+    "fine-tuning, fast": (fine_tuning.fast, "fine-tuning"),
+    "fine-tuning, arithmetic": (fine_tuning.saving_less, "fine-tuning-one-thread"),
 }
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import random
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,6 @@ from benchmarks.peers import import_peer
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
 IGNORED = -100
 FILES = ("banking77/train.csv", "banking77/test.csv", "gsm8k/train.jsonl", "gsm8k/test.jsonl")
-# Hugging Face's `group_by_length` sorts this many batches at a time.
-SORTED_BATCHES = 50
 
 # Tokens, and a class or a list of labels.
 Example = tuple[list[int], int | list[int]]
@@ -32,10 +29,10 @@ def read_rows(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
 
 
-def banking77(folder: Path, split: str) -> list[Example]:
+def banking77(folder: Path, split: str, model: str = ENCODER) -> list[Example]:
     rows = read_rows(folder / "banking77" / f"{split}.csv")
     classes = sorted({row["category"] for row in rows})
-    tokens = tokenizer_of(ENCODER)([row["text"] for row in rows])["input_ids"]
+    tokens = tokenizer_of(model)([row["text"] for row in rows])["input_ids"]
     return [(own, classes.index(row["category"])) for own, row in zip(tokens, rows, strict=True)]
 
 
@@ -45,19 +42,6 @@ def gsm8k(folder: Path, split: str) -> list[Example]:
     questions = tokenizer([row["question"] + "\n" for row in rows])["input_ids"]
     answers = tokenizer([row["answer"] + tokenizer.eos_token for row in rows])["input_ids"]
     return [(q + a, [IGNORED] * len(q) + a) for q, a in zip(questions, answers, strict=True)]
-
-
-def draw(
-    examples: list[Example], size: int, steps: int, seed: int, *, by_length: bool
-) -> list[list[Example]]:
-    """Grouped batches are taken evenly from a sorted run, so that a few stand for all."""
-    choose, count = random.Random(seed), max(steps, SORTED_BATCHES)
-    chosen = choose.sample(examples, count * size)
-    if by_length:
-        chosen.sort(key=lambda example: len(example[0]))
-    starts = [int((step + 0.5) * count / steps) * size for step in range(steps)]
-    choose.shuffle(starts)
-    return [chosen[start : start + size] for start in starts]
 
 
 def _filled(rows: list[Any], filler: int) -> Tensor:

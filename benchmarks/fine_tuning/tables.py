@@ -1,135 +1,133 @@
 """The manual's tables, made of a record's measurements."""
 
+import statistics
+from collections import defaultdict
 from typing import Any
 
-from benchmarks.fine_tuning.trainer import Recipe
+from benchmarks.fine_tuning import exactness
+from benchmarks.fine_tuning.arms import EXPERTS, Recipe
 from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import table
 from benchmarks.whole_runs import NOT_REACHED, mean_of, reaches, spread
 
-TUNED, EXPERT, EQUAL_TIME, SAFE, FAST = "Tuned", "Expert", "Equal time", '"safe"', '**"fast"**'
-_HEAD = (3e-4, 6e-2)
-# By a table's name: its workload, and the run of each row.
-RACES = {
-    "minilm": (
-        "minilm",
-        {
-            TUNED: Recipe("tuned", 400, 6e-4),
-            SAFE: Recipe("safe", 400, 6e-4),
-            EXPERT: Recipe("grouped", 140, *_HEAD),
-            FAST: Recipe("fast", 80, 6e-4),
-            EQUAL_TIME: Recipe("grouped", 85, *_HEAD),
-        },
-    ),
-    "lora": (
-        "lora",
-        {
-            TUNED: Recipe("tuned", 30, 4e-3),
-            SAFE: Recipe("safe", 30, 4e-3),
-            EXPERT: Recipe("flattened", 30, 4e-3),
-            "Expert, with LoRA+": Recipe("flattened", 24, 1.5e-3, 1.2e-2),
-            FAST: Recipe("fast", 24, 4e-3),
-            EQUAL_TIME: Recipe("flattened", 32, 4e-3),
-        },
-    ),
+Run = dict[str, Any]
+# After these steps, the plan is made and every block has been examined.
+_START = 3
+_TITLES = {
+    "minilm": "MiniLM on Banking77",
+    "lora": "LoRA on SmolLM2-135M",
+    "dpo": "TRL's `DPOTrainer`",
+    "groups": "Groups of eight answers",
+    "multilingual": "A multilingual encoder",
+    "recommender": "A recommender",
+    "tagging": "Tagging",
+    "t5": "T5",
+    "contrastive": "Contrastive",
 }
-_LONG_REFERENCE, _LONG_EXPERT = Recipe("tuned", 1500, 3e-4), Recipe("grouped", 450, *_HEAD)
-_LONG_FAST = Recipe("fast", 300, 3e-4)
-_LONG_RUNS = [
-    (EXPERT, _LONG_EXPERT),
-    (EXPERT, Recipe("grouped", 330, *_HEAD)),
-    (FAST, _LONG_FAST),
-    (FAST, Recipe("fast", 220, 3e-4)),
-]
-# The steps, the learning rate, and the expert's steps in the time of "fast".
-_HELD_OUT = {"tagging": (80, 1e-4, 117), "t5": (60, 3e-4, 92), "contrastive": (80, 5e-5, 138)}
-_STEP_ROWS = {"tuned": TUNED, "grouped": EXPERT, "flattened": "TRL's `padding_free`"}
-_STEP_ROWS |= {"unsloth": "Unsloth", "safe, pinned": '"safe", with dead rows pinned on'}
 
 
-def _runs(measurements: dict[str, Any], workload: str, recipe: Recipe) -> list[dict[str, Any]]:
-    prefix = "/".join(map(str, ("quality", workload, *recipe, "")))
-    return [run for key, run in measurements.items() if key.startswith(prefix)]
+def key(name: str, recipe: Recipe, seed: int | str) -> str:
+    return "/".join(map(str, ("runs", name, *recipe, seed)))
 
 
-def _learning_rates(recipe: Recipe) -> str:
-    return " and ".join(f"{value:g}" for value in recipe[2:] if value)
+def _step(runs: list[Run]) -> float:
+    return statistics.fmean(own for run in runs for own in run["step_seconds"][_START:])
 
 
-def _reaches(workload: str, runs: list[dict[str, Any]], reference: list[dict[str, Any]]) -> bool:
-    return reaches(runs, reference, "validation", WORKLOADS[workload].has_accuracy)
+def summary(measurements: dict[str, Any]) -> str:
+    groups, rows = defaultdict(list), []
+    for name, run in measurements.items():
+        if name.startswith("runs/"):
+            groups[tuple(name.replace("None", "").split("/")[1:-1])].append(run)
+    figures = {"seconds": 1, "peak_mib": 0, "last_loss": 3, "validation": 3, "test": 3}
+    for settings, runs in groups.items():
+        cells = [
+            spread([run[figure] for run in runs], digits) if figure in runs[0] else ""
+            for figure, digits in figures.items()
+        ]
+        rows.append([*settings, len(runs), f"{_step(runs):.3f}", *cells])
+    headings = ["Workload", "Arm", "Steps", "Learning rate", "The second", "Seeds", "A later step"]
+    return table([*headings, *figures], rows)
 
 
-def beside_expert(measurements: dict[str, Any]) -> dict[str, tuple[dict[str, Any], bool, bool]]:
-    """By title: each arm's runs, whether the score is an accuracy, and whether both reach it."""
-    long = {TUNED: _LONG_REFERENCE, EXPERT: _LONG_EXPERT, FAST: _LONG_FAST}
-    races = {
-        "Fine-tuning MiniLM on Banking77": RACES["minilm"],
-        "The same, to a higher score": ("minilm", long),
-        "LoRA on SmolLM2-135M": RACES["lora"],
-    }
-    rows = {}
-    for title, (workload, recipes) in races.items():
-        runs = {label: _runs(measurements, workload, recipe) for label, recipe in recipes.items()}
-        labels = {EXPERT: "expert", FAST: "fast", SAFE: "safe"}
-        arms = {arm: runs[label] for label, arm in labels.items() if label in runs}
-        is_reached = all(_reaches(workload, runs[label], runs[TUNED]) for label in (EXPERT, FAST))
-        rows[title] = (arms, WORKLOADS[workload].has_accuracy, is_reached)
-    return rows
+def _races(measurements: dict[str, Any], name: str, arm: str) -> dict[int, list[list[Run]]]:
+    """By their steps: the arm's runs, and the expert's that took turns with them."""
+    races: dict[int, list[list[Run]]] = {}
+    for own, run in measurements.items():
+        if own.startswith(f"runs/{name}/{arm}/"):
+            for other in run["in_turns_with"]:
+                if other.split("/")[2] in EXPERTS:
+                    ours, experts = races.setdefault(len(run["step_seconds"]), [[], []])
+                    ours.append(run)
+                    experts.append(measurements[other])
+    return races
 
 
-def time_to_quality(name: str, measurements: dict[str, Any]) -> str:
-    workload, recipes = RACES[name]
-    tuned, expert = (_runs(measurements, workload, recipes[label]) for label in (TUNED, EXPERT))
+def _gain(ours: list[Run], experts: list[Run]) -> str:
+    gains = [b["seconds"] / a["seconds"] for a, b in zip(ours, experts, strict=True)]
+    return f"{spread(gains, 2)}×"
+
+
+def _score(name: str, runs: list[Run], split: str = "test") -> str:
+    values = [run.get(split, run["last_loss"]) for run in runs]
+    return f"{spread(values, 1)}%" if WORKLOADS[name].has_accuracy else spread(values, 3)
+
+
+def _reaches(name: str, ours: list[Run], experts: list[Run]) -> bool:
+    return reaches(ours, experts, "validation", WORKLOADS[name].has_accuracy)
+
+
+def safe(measurements: dict[str, Any]) -> str:
     rows = []
-    unit, digits = ("(%)", 1) if WORKLOADS[workload].has_accuracy else ("loss", 3)
-    for label, recipe in recipes.items():
-        runs = _runs(measurements, workload, recipe)
-        gain = f"{mean_of(expert, 'seconds') / mean_of(runs, 'seconds'):.2f}×"
-        if not _reaches(workload, expert, tuned):
-            gain = "Not known"
-        if not _reaches(workload, runs, tuned):
+    for name, title in _TITLES.items():
+        for arm, label in (("safe", title), ("lowered-safe", "The same, in a 16-bit loop")):
+            for steps, (ours, experts) in _races(measurements, name, arm).items():
+                memory = mean_of(ours, "peak_mib") / mean_of(experts, "peak_mib")
+                cells = [label, steps, len(ours), f"{mean_of(experts, 'seconds'):.0f} s"]
+                cells += [f"**{_gain(ours, experts)}**", f"{_step(experts) / _step(ours):.2f}×"]
+                rows.append([*cells, f"{memory:.2f}×", _score(name, experts), _score(name, ours)])
+    headings = ["Workload", "Steps", "Seeds", "Expert", "Gain", "Gain of later steps"]
+    return table([*headings, "Peak memory", "Expert's score", 'Score of "safe"'], rows)
+
+
+def fast(measurements: dict[str, Any]) -> str:
+    rows = []
+    for name, title in _TITLES.items():
+        for _, (ours, experts) in sorted(_races(measurements, name, "fast").items()):
+            gain = f"**{_gain(ours, experts)}**" if _reaches(name, ours, experts) else NOT_REACHED
+            arms = (title, "Expert", experts, ""), ("", '"fast"', ours, gain)
+            for first, arm, runs, last in arms[any(row[0] == title for row in rows) :]:
+                length = len(runs[0]["step_seconds"])
+                seconds = spread([run["seconds"] for run in runs], 1)
+                scores = [_score(name, runs, split) for split in ("validation", "test")]
+                rows.append([first, arm, length, len(runs), seconds, *scores, last])
+    return table(
+        ["Workload", "Arm", "Steps", "Seeds", "Seconds", "Validation", "Test", "Gain"], rows
+    )
+
+
+def saving_less(measurements: dict[str, Any]) -> str:
+    rows = []
+    for name in (*exactness.ZOO, *exactness.OTHERS):
+        seen = [measurements[f"exactness/{name}/{side}"] for side in exactness.SIDES]
+        if any(own["arithmetic"] > own["live"] + exactness.SLACK for own in seen):
+            rows.append([name.partition(" (")[0], *(f"{own['arithmetic']:.0%}" for own in seen)])
+    return table(["Model", "Arithmetic left, with right padding", "With left padding"], rows)
+
+
+def headline_rows(measurements: dict[str, Any]) -> list[list[Any]]:
+    """For the README, with the shortest run of "fast" that reaches the expert's score."""
+    rows = []
+    for name in ("minilm", "lora"):
+        ((safe, experts),) = _races(measurements, name, "safe").values()
+        gain_of_safe = f"{mean_of(experts, 'seconds') / mean_of(safe, 'seconds'):.1f}×"
+        seconds = gain = score = "Not run"
+        for _, (ours, experts) in sorted(_races(measurements, name, "fast").items()):
+            seconds, score = f"{mean_of(ours, 'seconds'):.0f} s", _score(name, ours)
             gain = NOT_REACHED
-        if label == EQUAL_TIME:
-            gain = ""
-        seconds = spread([run["seconds"] for run in runs], 0)
-        scores = [spread([run[split] for run in runs], digits) for split in ("validation", "test")]
-        rows.append(
-            [label, _learning_rates(recipe), recipe.steps, len(runs), seconds, gain, *scores]
-        )
-    headings = ["Arm", "Learning rate", "Steps", "Seeds", "Seconds", "Sooner than expert"]
-    return table([*headings, f"Validation {unit}", f"Test {unit}"], rows)
-
-
-def long_run(measurements: dict[str, Any]) -> str:
-    """The reference ran on another processor, so it gives its scores and no time."""
-    (expert,), rows = _runs(measurements, "minilm", _LONG_EXPERT), []
-    for label, recipe in [(TUNED, _LONG_REFERENCE), *_LONG_RUNS]:
-        (run,) = _runs(measurements, "minilm", recipe)
-        times = [f"{run['seconds']:.0f}", f"{expert['seconds'] / run['seconds']:.1f}×"]
-        scores = [f"{run[split]:.1f}" for split in ("validation", "test")]
-        cells = [label, _learning_rates(recipe), recipe.steps]
-        rows.append([*cells, *(["", ""] if label == TUNED else times), *scores])
-    headings = ["Arm", "Learning rate", "Steps", "Seconds", "Sooner than the expert's 450 steps"]
-    return table([*headings, "Validation (%)", "Test (%)"], rows)
-
-
-def step_times(measurements: dict[str, Any]) -> str:
-    tuned, rows = measurements["steps/lora/tuned"], []
-    for arm, label in _STEP_ROWS.items():
-        own = measurements[f"steps/lora/{arm}"]
-        speed, memory = tuned["seconds"] / own["seconds"], own["peak_mib"] / tuned["peak_mib"]
-        cells = [f"{own['seconds']:.1f}", f"{speed:.2f}×", f"{own['peak_mib']:,.0f}"]
-        rows.append([label, *cells, f"{memory:.2f}×"])
-    return table(["Arm", "Step (s)", "Speed over tuned", "Peak memory (MiB)", "Over tuned"], rows)
-
-
-def held_out(measurements: dict[str, Any]) -> str:
-    rows = []
-    for workload, (steps, learning_rate, equal_steps) in _HELD_OUT.items():
-        arms = {EXPERT: ("grouped", steps), FAST: ("fast", steps)}
-        for label, (arm, length) in {**arms, EQUAL_TIME: ("grouped", equal_steps)}.items():
-            (run,) = _runs(measurements, workload, Recipe(arm, length, learning_rate))
-            cells = [f"{learning_rate:g}", length, f"{run['seconds']:.0f}", f"{run['test']:.3f}"]
-            rows.append([f"`{workload}`" if label == EXPERT else "", label, *cells])
-    return table(["Workload", "Arm", "Learning rate", "Steps", "Seconds", "Test loss"], rows)
+            if _reaches(name, ours, experts):
+                gain = f"**{mean_of(experts, 'seconds') / mean_of(ours, 'seconds'):.1f}×**"
+                break
+        times = [f"{mean_of(experts, 'seconds'):.0f} s", seconds, gain, gain_of_safe]
+        rows.append([_TITLES[name], len(experts), *times, _score(name, experts), score])
+    return rows
