@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import compilation, failures, headline_tables, zoo
+from benchmarks import compilation, failures, headline_tables, safe, zoo
 from benchmarks.convergence import KINDS
 from benchmarks.convergence import tables as convergence
 from benchmarks.fine_tuning import tables as fine_tuning
@@ -40,7 +40,7 @@ def _printed_by(suite: str, measurements: dict[str, Any]) -> str:
 _SUITES = {
     "freezing": ("freezing",),
     "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce", "compare"),
-    "autotuning-xeon": ("autotuning",),
+    "autotuning": ("autotuning",),
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),
 }
@@ -54,6 +54,7 @@ TABLES: dict[str, tuple[Any, ...]] = {
         for suite in suites
     },
     "gains": (headline_tables.gains, "headline", "fine-tuning"),
+    "safe": (safe.summary, "headline"),
     "headline": (headline_tables.all_arms, "headline"),
     "advice": (headline_tables.at_advised_steps, "headline"),
     "compilation": (compilation.summary, "compilation-epyc"),

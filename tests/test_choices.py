@@ -195,9 +195,9 @@ def test_resizing_leaves_fine_detail_alone_and_survives_validation():
 
 @pytest.mark.parametrize(
     ("steps", "until", "start"),
-    [(125, "20%", None), (200, "50%", "70%"), (400, "75%", "55%"), (10**6, "75%", "55%")],
+    [(125, "20%", None), (200, "50%", "70%"), (400, "75%", "55%"), (7500, "50%", "70%")],
 )
-def test_cheaper_steps_fade_in_with_the_length_of_the_run(steps, until, start):
+def test_cheaper_steps_fade_in_and_out_with_the_length_of_the_run(steps, until, start):
     loop = Loop(small_resnet(), scheduled=True, total_steps=steps)
     assert ("progressive_freezing" in loop.train()) == bool(start)
     assert f"full size from {until} on" in loop.report

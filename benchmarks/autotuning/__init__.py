@@ -19,7 +19,7 @@ def run(results: Results, options: Options) -> str:
         return results.measure(f"autotuning/{key}", function, *args, options)
 
     rows = []
-    for name, steps, repeats, is_noisy in (("ResNet-20", 40, 5, True), ("ResNet-20", 40, 5, False)):
+    for name, steps, repeats, is_noisy in (("ResNet-20", 40, 3, False), ("ResNet-20", 40, 3, True)):
         steps, repeats = (12, 1) if options.quick else (steps, repeats)
         pins = measure(f"{name}/choices", in_new_process, costs.settled_choices, name, steps)
         pairs = [
@@ -28,16 +28,15 @@ def run(results: Results, options: Options) -> str:
         ]
         label = f"{steps} steps of {name}{', with a noisy neighbour' * is_noisy}"
         rows.append([label, _ratio(pairs)])
-    for name in ("large GPT", "BERT-large"):
-        plain, safe = (
-            measure(f"{name}/first step/{arm}", in_new_process, costs.first_step, name, arm)
-            for arm in ("plain", "safe")
-        )
-        figures = (
-            f"{safe['seconds'] / plain['seconds']:.2f}× plain's {plain['seconds']:.1f} s; "
-            f"peak memory {safe['peak_mib'] / plain['peak_mib']:.2f}×"
-        )
-        rows.append([f"First step of {name}, {plain['parameters'] / 1e6:.0f}M weights", figures])
+    plain, safe = (
+        measure(f"BERT-large/first step/{arm}", in_new_process, costs.first_step, "BERT-large", arm)
+        for arm in ("plain", "safe")
+    )
+    figures = (
+        f"{safe['seconds'] / plain['seconds']:.2f}× plain's {plain['seconds']:.1f} s; "
+        f"peak memory {safe['peak_mib'] / plain['peak_mib']:.2f}×"
+    )
+    rows.append([f"First step of BERT-large, {plain['parameters'] / 1e6:.0f}M weights", figures])
     for name in steady.NETWORKS:
         found = measure(f"own work/{name}", in_new_process, steady.own_work, name)
         added = f"{1e3 * found['added']:.2f} ms on a step of {1e3 * found['step']:.1f} ms"

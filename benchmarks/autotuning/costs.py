@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import sooner
 from benchmarks.autotuning.neighbour import noisy_neighbour
 from benchmarks.harness import Options, clock, new_process, peak_mebibytes
-from benchmarks.models import GPT, loss_of
+from benchmarks.models import loss_of
 from benchmarks.peers import import_peer
 from benchmarks.workloads import WORKLOADS, adamw, library_text
 
@@ -52,13 +52,8 @@ def _workload(name: str, options: Options) -> tuple[nn.Module, torch.optim.Optim
         model, workload = WORKLOADS[name].model().to(options.device), WORKLOADS[name]
         batches = workload.source(options, 32, workload.extent)
         return model, workload.optimizer(model, workload.rate, None), _as_arguments(batches)
-    if name == "large GPT":
-        model = GPT(64, 2, 2) if options.quick else GPT(1024, 24, 16)
-        batches = _as_arguments(WORKLOADS["GPT"].source(options, 4, 128))
-    else:
-        shape = {"MiniLM": (384, 6, 12), "BERT-large": (1024, 24, 16)}[name]
-        model = _bert(64, 2, 2) if options.quick else _bert(*shape)
-        batches = _padded_lines(32 if name == "MiniLM" else 16)
+    model = _bert(64, 2, 2) if options.quick else _bert(1024, 24, 16)
+    batches = _padded_lines(16)
     return model.to(options.device), adamw(model, 3e-5), batches
 
 

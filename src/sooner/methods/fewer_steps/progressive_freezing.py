@@ -31,6 +31,8 @@ _STAGES = 5
 _MOST_STALE = 0.05
 # For the automatic choice: the first layers need so many updates, however short the run is.
 _LEAST_UPDATES = 140
+# Muon's lead pays for what frozen layers fail to learn, and it does not grow with the run.
+_MOST_FROZEN_UPDATES = 2250
 
 
 @dataclass
@@ -79,7 +81,8 @@ class ProgressiveFreezing(RuleBased):
             model = self._survey.architecture
             if not (model.is_convolutional and model.has_norms) or model.is_dense:
                 return "it has shown a gain only in convolutional classifiers with norm layers"
-        if (start := max(self.start, self.share_of_run(_LEAST_UPDATES))) >= 1:
+        earliest = 1 - (self.share_of_run(_MOST_FROZEN_UPDATES) or 1)
+        if (start := max(self.start, earliest, self.share_of_run(_LEAST_UPDATES))) >= 1:
             return f"every layer learns for at least {_LEAST_UPDATES} updates"
         self._sections = self._cut(trace, weights, start)
         if not self._sections:

@@ -37,6 +37,8 @@ _FULL_SIZE_INTERVAL = 10
 _CATCH_UP_UPDATES = 10
 # For the automatic choice: so many updates at the end have full size, however short the run is.
 _LEAST_FULL_UPDATES = 100
+# Muon's lead pays for what small images fail to teach, and it does not grow with the run.
+_MOST_SMALL_UPDATES = 3750
 
 
 class Resizing(RuleBased):
@@ -83,7 +85,8 @@ class Resizing(RuleBased):
             return entry
         if self.is_automatic and self.context.is_pretrained:
             return UNPROVEN_WHEN_PRETRAINED
-        self._until = min(self.until, 1 - self.share_of_run(_LEAST_FULL_UPDATES))
+        most = self.share_of_run(_MOST_SMALL_UPDATES) or 1
+        self._until = min(self.until, most, 1 - self.share_of_run(_LEAST_FULL_UPDATES))
         if self._until <= 0:
             return f"the last {_LEAST_FULL_UPDATES} updates keep their size"
         self._entry: ImageEntry = entry
