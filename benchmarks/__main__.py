@@ -17,7 +17,7 @@ from sooner.demo.data import DataError, load
 
 SUITES = ("safe_short", "safe", "headline", "freezing", "overhead")
 SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "lost_node", "commit")
-SUITES += ("autotuning", "compare", "zoo")
+SUITES += ("autotuning", "zoo")
 # These read what Linux counts for a process, or fork.
 _LINUX_ONLY = ("traffic", "merge", "failures", "lost_node", "commit")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")

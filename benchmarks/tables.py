@@ -39,7 +39,7 @@ def _printed_by(suite: str, measurements: dict[str, Any]) -> str:
 
 _SUITES = {
     "freezing": ("freezing",),
-    "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce", "compare"),
+    "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce"),
     "autotuning": ("autotuning",),
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),

@@ -68,8 +68,8 @@ def test_without_a_score_the_training_loss_is_named_as_such():
     assert (advice.updates, "pass --score" in advice.remedy) == (500, True)
 
 
-@pytest.mark.parametrize(("worth", "updates"), [(10, 1000), (2, 4900), (1.25, 7500)])
-def test_passing_late_in_a_decay_shortens_the_advice(worth, updates):
+@pytest.mark.parametrize(("worth", "updates"), [(10, 1100), (2, 5100), (1.25, 8000)])
+def test_a_schedule_gets_a_margin_that_shrinks_with_its_decay(worth, updates):
     fast = run("fast", 100, worth=worth, decays=True)
     assert advise(fast, [run("safe", 100)]).updates == updates
 

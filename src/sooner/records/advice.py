@@ -23,6 +23,8 @@ _LOSS_WINDOW = 0.05
 # decays earlier. After a whole decay, this share of the updates can go as well. A run that passes
 # at its peak rate gets no such credit, since a shorter one would learn at a lower mean rate.
 _WORTH_OF_DECAY = 0.08
+# With a schedule, a shorter run is another run, and would miss half the time without a margin.
+_MARGIN = 1.06
 _LEAST_SAVING = 0.05
 # How much longer to try after a run that fell short, when no longer one is known to succeed.
 _STRETCH = 1.25
@@ -157,16 +159,19 @@ def _length(
         return min(reference.updates, math.ceil(short * _STRETCH)) if is_cut else None
     run, mark = min(passed, key=lambda pair: pair[0].updates)
     crossing = measure.crossing(run, mark, target)
-    estimate = crossing * (1 - _WORTH_OF_DECAY * _decay_done(run, crossing))
-    if estimate <= short:  # that has been tried
-        estimate = min(math.sqrt(short * run.updates), short * _STRETCH)
-    return max(1, math.ceil(estimate))
+    # Well past any length that has fallen short.
+    least = min(math.sqrt(short * run.updates), short * _STRETCH)
+    return max(1, math.ceil(max(least, crossing * _for_schedule(run, crossing))))
 
 
-def _decay_done(record: Record, update: float) -> float:
-    """How far the learning rate had fallen by `update`, as a share of its peak."""
-    rates = [p.rate for p in record.curve if p.rate is not None and p.update <= update]
-    return 1 - rates[-1] / max(rates) if rates and max(rates) > 0 else 0.0
+def _for_schedule(record: Record, update: float) -> float:
+    """What a run needs of `update` if its schedule is fitted to its length."""
+    rates = [(point.update, point.rate) for point in record.curve if point.rate is not None]
+    if len({rate for _, rate in rates}) < 2:
+        return 1.0
+    so_far = [rate for at, rate in rates if at <= update]
+    decay = 1 - so_far[-1] / max(so_far) if so_far and max(so_far) > 0 else 0.0
+    return _MARGIN * (1 - _WORTH_OF_DECAY * decay)
 
 
 def _in_own_unit(updates: int, run: Record) -> tuple[int, str]:
