@@ -152,7 +152,9 @@ TASKS = {
         loss=fields.poisson_loss,
         needs_float32=True,
     ),
-    "field": Task(_field, adamw, 1.6e-2, fields.Picture(), 2048, 2000, 0.5, loss=fields.picture_loss),
+    "field": Task(
+        _field, adamw, 1.6e-2, fields.Picture(), 2048, 2000, 0.5, loss=fields.picture_loss
+    ),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
     "distilgpt2": _fine_tuning_on_text("distilbert/distilgpt2", 30),

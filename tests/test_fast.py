@@ -64,9 +64,8 @@ def test_norm_tuning_speeds_norms_up_to_a_limit_and_rests_early_convolutions(rat
     model = small_resnet()
     optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-20)
     torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 900)
-    run = sooner.boost(
-        model, optimizer, "fast", config=pinned(), total_steps=900, pretrained=True, skip="schedule"
-    )
+    options = {"total_steps": 900, "pretrained": True, "skip": ["schedule", "solved_head"]}
+    run = sooner.boost(model, optimizer, "fast", config=pinned(), **options)
     history = [weights_of(model)]
     for _ in range(5):
         step(model, optimizer, IMAGES)

@@ -86,7 +86,7 @@ def drops_a_block(model, x, loss, step):
     ],
 )
 def test_the_loop_goes_on_while_the_first_layer_is_held_still(body, monkeypatch):
-    monkeypatch.setattr(progressive_freezing, "UPDATES_FOR_CHEAPER_STEPS", (STEPS, STEPS))
+    monkeypatch.setattr(progressive_freezing, "_LEAST_UPDATES", 1)
     model = convnet()
     optimizer = sgd(model)
     freezing = sooner.methods.ProgressiveFreezing(use="auto")

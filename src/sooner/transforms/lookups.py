@@ -59,7 +59,10 @@ def _run(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any
         return forward(*args, **kwargs)
     weight, indices = layer.weight, args[0].flatten()
     if weight.shape[1] < _LEAST_SHARED_WIDTH and torch.get_num_threads() > 1:
-        rows = weight.T.index_select(1, indices).T.contiguous()
+        try:
+            rows = weight.T.index_select(1, indices).T.contiguous()
+        except RuntimeError:  # for a wrong index, the layer has an error of its own
+            return forward(*args)
     else:
         rows = weight.index_select(0, indices)
     return rows.view(*args[0].shape, weight.shape[1])
