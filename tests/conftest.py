@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from benchmarks.harness import Options
 from benchmarks.peers import import_peer
 from benchmarks.workloads import save_images
 from sooner.demo.data import load
+from sooner.transforms import onednn
 
 # They need a device. test_simulated_device.py runs them on the simulated one.
 collect_ignore = [] if "SOONER_TEST_DEVICE" in os.environ else ["gpu"]
@@ -35,9 +37,11 @@ def cache_folder(_no_cache_of_the_user, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _cuda_switches_put_back():
+def _switches_put_back():
     """They belong to the process, and few tests remove their runs."""
     yield
+    if onednn.SWITCH.is_held:
+        gc.collect()
     matmul = torch.backends.cuda.matmul
     matmul.allow_tf32 = torch.backends.cudnn.benchmark = False
     if hasattr(matmul, "fp32_precision"):

@@ -56,7 +56,8 @@ RECIPES = {
     "everything": (_EVERYTHING, "sgd"),
     "everything with LARS": (_EVERYTHING, "lars"),
     "safe, autotuned": ({}, "adamw"),
-    "bfloat16, untimed": (lambda: [m.Bfloat16("untimed")], "adamw"),
+    # Adam would blow a last bit that differs between two runs up to a tenth of their steps.
+    "bfloat16, untimed": (lambda: [m.Bfloat16("untimed")], "sgd"),
     # Pinned, since the automatic choice avoids this model's narrow shortcut.
     "compile": (lambda: [m.Compile(True)], "sgd"),
 }

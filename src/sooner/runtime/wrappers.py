@@ -3,6 +3,7 @@
 import enum
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
@@ -98,6 +99,8 @@ class Wrappers:
         # Held from an update's first training pass to the end of its step.
         self.switches: list[AbstractContextManager[Any]] = []
         self.held: list[AbstractContextManager[Any]] = []
+        # A model may be dropped between a training pass and its step.
+        weakref.finalize(self, _release, self.held)
 
     def enter(self, scope: ExitStack, kind: Kind) -> None:
         scope.callback(setattr, self.running, "kind", self.running.kind)
@@ -113,8 +116,8 @@ class Wrappers:
             self.held.append(switch)
 
     def release_switches(self) -> None:
-        while self.held:
-            self.held.pop().__exit__(None, None, None)
+        if self.held:
+            _release(self.held)
 
     def leave_out(self, names: Collection[str]) -> None:
         if (names := frozenset(names)) != self.left_out:
@@ -178,3 +181,8 @@ class Wrappers:
         for around in arounds[:-1]:
             forward = functools.partial(_through, around, forward)
         return arounds[-1](forward, args, kwargs)
+
+
+def _release(held: list[AbstractContextManager[Any]]) -> None:
+    while held:
+        held.pop().__exit__(None, None, None)
