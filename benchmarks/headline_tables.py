@@ -131,7 +131,7 @@ def gains(measurements: dict[str, Any]) -> str:
 
     rows = []
     for name, arms in _measured(measurements).items():
-        safe, fast = (f"{mean_of(arms[label], 'gain'):.1f}×" for label in ("safe", "fast"))
+        safe, fast = (f"{mean_of(arms[label], 'gain'):.2f}×" for label in ("safe", "fast"))
         fast = f"**{fast}**" if _fast_reaches(name, arms) else NOT_REACHED
         rows.append(row(_title(name), arms, TASKS[name].takes_images, safe, fast))
     rows += fine_tuning.headline_rows(measurements)

@@ -44,7 +44,6 @@ _SUITES = {
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),
 }
-_LOOPS = ("convergence", "convergence-epyc")
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
@@ -67,12 +66,12 @@ TABLES: dict[str, tuple[Any, ...]] = {
     "failures": (failures.summary, "fault-tolerance"),
     **{name: (partial(ideas.trials, name), "ideas") for name in ideas.ROWS},
     "zoo": (zoo.summary, "zoo"),
-    "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), *_LOOPS),
+    "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), "convergence"),
     "held-out convergence": (
         partial(convergence.at_equal_steps, convergence.HELD_OUT),
-        *_LOOPS,
+        "convergence",
     ),
-    "advised steps": (partial(convergence.at_advised_steps, KINDS), *_LOOPS),
+    "advised steps": (partial(convergence.at_advised_steps, KINDS), "convergence"),
     "fine-tuning, safe": (fine_tuning.safe, "fine-tuning"),
     "fine-tuning, fast": (fine_tuning.fast, "fine-tuning"),
     "fine-tuning, arithmetic": (fine_tuning.saving_less, "fine-tuning-one-thread"),

@@ -44,7 +44,7 @@ def resnet(boost: Boost, steps: int = 250) -> float:
     return _one_cycle(boost, steps, lambda split: digits(split, 20))
 
 
-@kind("ResNet classifier on digits turned by any angle", "accuracy, %", "max")
+@kind("ResNet classifier on digits turned by any angle", "accuracy, %", "max", seeds=12)
 def resnet_turned(boost: Boost, steps: int = 250) -> float:
     def turned(split: str) -> tuple[Tensor, Tensor]:
         x, y = digits(split, 20)
@@ -67,12 +67,12 @@ def _constant(boost: Boost, steps: int, total_steps: int) -> float:
     return accuracy(model, *digits("test", 16, 0.3))
 
 
-@kind("ResNet classifier, constant learning rate", "accuracy, %", "max")
+@kind("ResNet classifier, constant learning rate", "accuracy, %", "max", seeds=20)
 def resnet_constant(boost: Boost, steps: int = 200) -> float:
     return _constant(boost, steps, steps)
 
 
-@kind("ResNet classifier that stops long before its cap", "accuracy, %", "max")
+@kind("ResNet classifier that stops long before its cap", "accuracy, %", "max", seeds=30)
 def resnet_stopped(boost: Boost) -> float:
     return _constant(boost, 150, 2000)
 
@@ -199,7 +199,7 @@ class _Detector(nn.Module):
         return F.cross_entropy(heat, cell) + F.l1_loss(offset, centres / 4 - corner)
 
 
-@kind("Detection, with targets in pixels", "error, pixels", "min")
+@kind("Detection, with targets in pixels", "error, pixels", "min", seeds=20)
 def detection(boost: Boost) -> float:
     def scenes(size: int) -> tuple[Tensor, Tensor]:
         centres, axis = 2 + 28 * torch.rand(size, 2), torch.arange(32.0)
@@ -216,7 +216,7 @@ def detection(boost: Boost) -> float:
     return (predict(model, x) - centres).norm(dim=1).mean().item()
 
 
-@kind("Contrastive learning, after SimCLR", "nearest-neighbour accuracy, %", "max")
+@kind("Contrastive learning, after SimCLR", "nearest-neighbour accuracy, %", "max", seeds=20)
 def contrastive(boost: Boost, steps: int = 200) -> float:
     def view(x: Tensor) -> Tensor:
         warp = torch.eye(2, 3) + 0.15 * torch.randn(len(x), 2, 3)
