@@ -171,6 +171,26 @@ def test_the_choice_follows_the_whole_update_and_no_stray_call():
     assert list(chosen.values()) == [True, True, True, False]
 
 
+@pytest.mark.parametrize("unscales", [False, True])
+def test_under_a_scaler_a_fused_optimizer_takes_the_same_steps_and_none_on_overflow(unscales):
+    def train(scaler, poisons):
+        torch.manual_seed(0)
+        loop = Loop(small_resnet(), kind=lambda *given: torch.optim.Adam(*given, fused=True))
+        for poison in poisons:
+            scaler.scale(poison * classify(loop.model(SMOOTH))).backward()
+            if unscales:
+                scaler.unscale_(loop.optimizer)
+            scaler.step(loop.optimizer)
+            scaler.update()
+            loop.optimizer.zero_grad()
+        assert (loop.run.updates, "muon" in loop.run.applied) == (4, True)
+        return [p.detach() for p in loop.model.parameters()]
+
+    plain = train(torch.amp.GradScaler("cpu", enabled=False), [1] * 4)
+    for poisons in ([1] * 4, [1] * 4 + [torch.inf]):
+        torch.testing.assert_close(train(torch.amp.GradScaler("cpu"), poisons), plain)
+
+
 def test_a_resumed_run_keeps_its_choices_and_goes_on_exactly():
     first = Loop(small_resnet(), scheduled=True)
     chosen = first.train()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import pinned
 
 import sooner
 from benchmarks.peers import import_peer
@@ -77,6 +78,21 @@ def test_safe_has_the_experts_launches_and_no_wait_of_its_own(simulation, build,
     experts_launches, experts_waits = steady_steps(simulation, build, dtype, is_boosted=False)
     assert launches <= 1.05 * experts_launches
     assert waits == experts_waits
+
+
+def test_fast_does_not_wait_for_a_scalers_flag(simulation):
+    model = ResNet().cuda()
+    optimizer, scaler = make_optimizer(model, 0.05, True), torch.amp.GradScaler("cuda", 64.0)
+    run = sooner.boost(model, optimizer, "fast", total_steps=1000, config=pinned())
+    x, y = torch.randn(64, 3, 8, 8, device="cuda"), torch.arange(64, device="cuda") % 10
+    for _ in range(4):
+        with simulation.watching() as seen:
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert {"muon", "schedule", "progressive_freezing"} <= set(run.applied)
+    assert seen.waits == {}
 
 
 def test_muon_adds_at_most_100_launches_to_resnet20(simulation):

@@ -61,6 +61,16 @@ class RuleBased(Method):
         return self.is_automatic and self.watches_forward and self._verdict is None
 
     @property
+    def needs_gradients(self) -> bool:
+        """The automatic choice lets an overflow count in its schedules, to save the wait."""
+        is_spared = self.is_automatic and not (self.is_undecided or self.must_skip_overflows)
+        return super().needs_gradients and not is_spared
+
+    @property
+    def must_skip_overflows(self) -> bool:
+        return False
+
+    @property
     def update_has_collectives(self) -> bool:
         return self.is_undecided
 

@@ -93,6 +93,17 @@ def batches_of(parameters: list[Tensor], roles: Mapping[Tensor, Weight]) -> Iter
         yield batch
 
 
+def unscale(stacks: list[Stack], scale: Tensor | None, found_inf: Tensor) -> None:
+    """As a fused optimizer does for `GradScaler`. After an overflow, all gradients become zero."""
+    gradients = [p.grad for stack in stacks for p in stack.parameters if p.grad is not None]
+    memory = gradients[0].new_empty(sum(stack.size for stack in stacks))
+    copies = members(map(Stack.view_of, stacks, memory.split([stack.size for stack in stacks])))
+    torch._foreach_copy_(copies, gradients)
+    factor = (found_inf == 0) / (1.0 if scale is None else scale)
+    memory.nan_to_num_(0, 0, 0).mul_(factor.to(memory.device).squeeze())
+    torch._foreach_copy_(gradients, copies)
+
+
 def orthogonalized(stacked: Sequence[Tensor], roles: Sequence[Weight]) -> list[Tensor]:
     results = list(stacked)
     # A kernel is so wide a matrix that its outputs alone would leave its inputs correlated.

@@ -20,6 +20,7 @@ from sooner.methods.fewer_steps.hidden_weights import (
     members,
     orthogonalized,
     turning_steps,
+    unscale,
 )
 from sooner.optim.learning_rates import learning_rate_of
 from sooner.optim.momentum import advance_momentum, hide_gradients
@@ -156,6 +157,7 @@ class Muon(InsideOptimizer):
         self._boldness = own_step / (own_step + _HALVING_STEP)
         if self._peak.is_climbing and self.architecture and self.architecture.is_transformer:
             peak = max(leading, peak / _WARM_UP_STEEPNESS)
+        flag = None if self.needs_gradients else getattr(optimizer, "found_inf", None)
         with torch.autocast(next(iter(self._weights)).device.type, enabled=False):
             for group in groups:
                 learning_rate = learning_rate_of(group)
@@ -163,8 +165,15 @@ class Muon(InsideOptimizer):
                     continue
                 taken = [p for p in group["params"] if p.grad is not None and p in self._weights]
                 for stacks in batches_of(taken, self._weights):
+                    if flag is not None:
+                        unscale(stacks, getattr(optimizer, "grad_scale", None), flag)
                     self._step(stacks, group, learning_rate, peak)
                 hide_gradients(update.scope, taken)
+
+    @property
+    def must_skip_overflows(self) -> bool:
+        is_measuring = isinstance(self._optimizer, SGD) and not self._gradient_size
+        return self.context.is_sharded or (is_measuring and self.rate is None)
 
     def _step_per_learning_rate(self) -> float:
         if isinstance(self._optimizer, Adam) or self.rate is not None:

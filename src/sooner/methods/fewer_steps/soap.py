@@ -38,6 +38,10 @@ class Soap(InsideOptimizer):
         self._kept: dict[str, Eigenbases] = {}
         self.enter_optimizer((Adam,), "Adam and AdamW")
 
+    @property
+    def must_skip_overflows(self) -> bool:
+        return True
+
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         if any(group["amsgrad"] for group in self._optimizer.param_groups):
             return "it has no form with amsgrad"

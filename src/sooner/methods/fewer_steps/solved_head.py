@@ -159,6 +159,10 @@ class SolvedHead(RuleBased):
     def update_has_collectives(self) -> bool:
         return self._is_solving or self.is_undecided
 
+    @property
+    def must_skip_overflows(self) -> bool:
+        return self._is_solving
+
     @never_compiled
     def _watch(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         logits = forward(*args, **kwargs)
