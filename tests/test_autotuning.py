@@ -83,6 +83,29 @@ def test_a_stray_first_call_does_not_decide():
     assert loop.train(ROWS, 1).applied == ["bfloat16"]
 
 
+@pytest.mark.parametrize(("rows", "is_planned_anew"), [(3, False), (4, True)])
+def test_a_second_batch_is_recorded_again_only_if_it_is_far_larger(rows, is_planned_anew):
+    loop = Loop(large_mlp(), m.Bfloat16()).train(ROWS[:1024], 1)
+    profile = loop.tuner._profile
+    assert (loop.train(ROWS[: 1024 * rows], 1).tuner._profile is not profile) == is_planned_anew
+
+
+@pytest.mark.parametrize(("large", "use", "is_fused"), [
+    (1, "auto", True), (1 << 24, "auto", None), (1, "default", None),
+])  # fmt: skip
+def test_a_large_models_first_step_is_fused(monkeypatch, large, use, is_fused):
+    monkeypatch.setattr("sooner.transforms.fused_optimizer._LARGE_MODEL", large)
+    seen, models = [], [large_mlp(), large_mlp()]
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+    sooner.boost(models[0], optimizers[0], "O0", methods=[m.FusedOptimizer(use)])
+    optimizers[0].register_step_pre_hook(lambda own, *_: seen.append(own.param_groups[0]["fused"]))
+    for model, optimizer in zip(models, optimizers, strict=True):
+        model(ROWS).square().mean().backward()
+        optimizer.step()
+    assert (seen, optimizers[0].param_groups[0]["fused"]) == ([is_fused], None)
+    torch.testing.assert_close(*map(weights_of, models))
+
+
 def test_a_convolution_that_is_slow_under_autocast_stays_in_float32(monkeypatch):
     def measure(device, ways, repeats):
         for way in ways.values():

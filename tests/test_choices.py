@@ -287,3 +287,10 @@ def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(
     loop.train()
     for words in (f"try {share} of your usual steps", "estimate", "To check it", "sooner compare"):
         assert words in loop.report
+
+
+@pytest.mark.parametrize(("skip", "share"), [([], "50%"), (["initialisation"], "70%")])
+def test_a_language_model_is_advised_fewer_steps_with_its_initialisation(skip, share):
+    loop = Loop(GPT(16, 2, 2), total_steps=199, skip=skip)
+    assert "muon" in loop.train(TOKENS[:, :16])
+    assert f"try {share} of your usual steps" in loop.report

@@ -509,6 +509,21 @@ def test_float32_products_go_to_onednn_in_updates_and_evaluation_and_stay_exact(
     assert (seen, torch.get_float32_matmul_precision()) == (["medium"] * 3, "highest")
 
 
+@pytest.mark.parametrize(("width", "use", "setting"), [
+    (512, "auto", "medium"), (256, "auto", "highest"), (512, False, "highest"),
+])  # fmt: skip
+def test_a_large_models_first_update_goes_to_onednn(monkeypatch, width, use, setting):
+    if onednn._refusal(torch.device("cpu")) or onednn._inexactness():
+        pytest.skip("oneDNN would round here")
+    monkeypatch.setattr(onednn, "_is_known_to_pay", lambda: True)
+    model, x, seen = wide_mlp(width=width), torch.randn(8, 16), []
+    plain = Loop(copy.deepcopy(model)).train(x, 1)
+    model[2].register_forward_hook(lambda *_: seen.append(torch.get_float32_matmul_precision()))
+    Loop(model, m.OneDnn(use)).train(x, 1)
+    assert (seen, torch.get_float32_matmul_precision()) == ([setting], "highest")
+    torch.testing.assert_close(weights_of(model), weights_of(plain.model))
+
+
 def test_a_small_evaluation_batch_does_not_go_to_onednn(monkeypatch):
     monkeypatch.setattr(onednn, "_speed_up", lambda: 2.0)
     model, x, seen = wide_mlp(width=256), torch.randn(1024, 16), []

@@ -10,7 +10,7 @@ from torch import nn
 
 import sooner
 from benchmarks.convergence import KINDS
-from sooner.methods.fewer_steps.advice import muon_interval_of
+from sooner.methods.fewer_steps.advice import facts_of_muon
 from sooner.run import runtime_behind
 
 ARMS = ("plain", "safe", "fast")
@@ -43,8 +43,8 @@ def run(
     torch.manual_seed(seed)
     try:
         score = KINDS[name].train(boost, *[steps] if steps else [])
-        interval = muon_interval_of([m for run in runs for m in runtime_behind(run).methods])
-        return {"score": score, "applied": sorted(applied), "muon_interval": interval}
+        facts = facts_of_muon([m for run in runs for m in runtime_behind(run).methods])
+        return {"score": score, "applied": sorted(applied), **facts}
     finally:
         for boosted in runs:
             boosted.remove()

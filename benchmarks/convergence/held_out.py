@@ -43,7 +43,7 @@ class _Translator(nn.Module):
         return self.head(features)
 
 
-@kind("Encoder and decoder that sort, with Noam's schedule", "loss", "min", seeds=12)
+@kind("Encoder and decoder that sort, with Noam's schedule", "loss", "min", seeds=24)
 def sequence_to_sequence(boost: Boost, steps: int = 200) -> float:
     """After The Annotated Transformer's copy task."""
 

@@ -68,7 +68,8 @@ def usual_and_advised_steps(name: str, measurements: dict[str, Any]) -> tuple[in
     if usual is None:
         return None
     runs = _runs(name, "fast", measurements)
-    share = share_of_usual_steps(_applied(runs), usual.default, runs[0].get("muon_interval", 1))
+    facts = {key: own for key, own in runs[0].items() if key not in ("score", "applied")}
+    share = share_of_usual_steps(_applied(runs), usual.default, **facts)
     return (usual.default, round(share * usual.default)) if share < 1 else None
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from sooner.figures import PHASES, Figures, Totals
 from sooner.methods import Loader
-from sooner.methods.fewer_steps.advice import muon_interval_of, share_of_usual_steps
+from sooner.methods.fewer_steps.advice import facts_of_muon, share_of_usual_steps
 from sooner.methods.fewer_steps.prospect import Prospect
 from sooner.runtime.core import Runtime, all_runtimes
 from sooner.runtime.events import StepTimes
@@ -130,6 +130,6 @@ def _fewer_steps(runtime: Runtime, prospect: Prospect | None) -> str:
             "an estimate"
         )
     applied = [m.name for m in methods if m.applied and m.levels == ("fast",)]
-    if (share := share_of_usual_steps(applied, updates, muon_interval_of(methods))) < 1:
+    if (share := share_of_usual_steps(applied, updates, **facts_of_muon(methods))) < 1:
         return f"try {share:.0%} of your usual steps for the same quality; that is an estimate"
     return "keep your usual steps, since nothing here is known to save any" if applied else ""

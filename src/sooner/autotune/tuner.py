@@ -141,7 +141,9 @@ class Tuner:
         if known_size is not None and dry_run.entry not in self._to_record_again:
             # The first pass may have been a stray one, such as a check of the shapes.
             is_open = not self._age and self._context.collectives is None
-            if not is_open or dry_run.batch.size < known_size * OTHER_SIZE:
+            # After a real update, twice the size may be only a batch of longer texts.
+            factor = OTHER_SIZE**2 if self._context.updates else OTHER_SIZE
+            if not is_open or dry_run.batch.size < known_size * factor:
                 return None
         if has_lazy_tensors(dry_run.model):
             return None

@@ -122,11 +122,15 @@ class ForwardPasses:
             self._take_up_entry_points(self._search)
 
     def end_update(self) -> None:
-        self._wrappers.release_switches()
+        try:
+            self._end_update()
+        finally:
+            self._wrappers.release_switches()  # only now, since they speed up a plan's replays too
+
+    def _end_update(self) -> None:
         if self.idle_updates > 1 and not (self._tuner and self._tuner.is_stale):
             self.idle_updates -= 1
-            return
-        if self.idle_updates:
+        elif self.idle_updates:
             self._wake()
             if self._tuner is not None:
                 self._tuner.end_update()
@@ -289,6 +293,7 @@ class ForwardPasses:
         if not is_sharded:
             pipeline.frozen.restore_flags()
             self._notice_wrapper()
+            wrappers.hold_switches()  # for a dry run too
             is_plan_late, recorder = self._get_ready(dry_run)
             pipeline.frozen.choose(
                 pipeline.frozen_parameters(), gives_zeros=pipeline.freezes_unasked

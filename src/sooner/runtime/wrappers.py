@@ -111,9 +111,10 @@ class Wrappers:
             listener(kind, inputs)
 
     def hold_switches(self) -> None:
-        for switch in () if self.held else self.switches:
-            switch.__enter__()
-            self.held.append(switch)
+        for switch in self.switches:
+            if switch not in self.held:
+                switch.__enter__()
+                self.held.append(switch)
 
     def release_switches(self) -> None:
         if self.held:

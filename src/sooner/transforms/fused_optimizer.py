@@ -12,7 +12,14 @@ from torch.optim import Optimizer
 from sooner.errors import summarize
 from sooner.hardware.timings import measure
 from sooner.optim.fused import Fusion, move_steps
-from sooner.optim.optimizers import Group, innermost, is_torchs_own, only_adds, override
+from sooner.optim.optimizers import (
+    Group,
+    innermost,
+    is_torchs_own,
+    only_adds,
+    override,
+    parameters_of,
+)
 from sooner.profile.profile import Profile
 from sooner.runtime.events import Update
 from sooner.runtime.technique import Stage
@@ -28,6 +35,8 @@ _FLAGS: dict[str, dict[str, bool]] = {
 _SAMPLE_TENSORS, _SAMPLE_ELEMENTS = 8, 1 << 13
 # Its gain is timed on copies of the first tensors, with about so many elements.
 _TIMED_ELEMENTS = 1 << 22
+# On a CPU, the default implementation's first step of so many weights takes many fused ones' time.
+_LARGE_MODEL = 1 << 24
 _CPU = torch.device("cpu")
 
 
@@ -44,6 +53,17 @@ class FusedOptimizer(Transform):
         super().set_up()
         self._faults: dict[tuple[Any, ...], str | None] = {}
         self._fusion = Fusion()
+
+    def reopen(self) -> None:
+        super().reopen()
+        size = sum(p.numel() for p in self.context.trained_parameters() if p.is_cpu)
+        if self.must_pay and size >= _LARGE_MODEL and not self.context.is_sharded:
+            self.listen(self.context.wrappers.on_step, self._before_first_step)
+
+    def _before_first_step(self, update: Update, optimizer: Optimizer) -> None:
+        is_on_cpu = all(p.is_cpu for p in parameters_of(optimizer))
+        if self.applied is None and is_on_cpu and not only_adds(optimizer):
+            self._switch("fused", update, optimizer, is_checked=False)
 
     def choose(self, profile: Profile) -> Choice:
         optimizer, wanted = innermost(self.context.optimizer), self.wanted
@@ -108,14 +128,16 @@ class FusedOptimizer(Transform):
                     move_steps(states, _CPU if to_host else device)
 
     def _before_step(self, update: Update, optimizer: Optimizer) -> None:
-        name = self.choice.value
+        is_first = optimizer is innermost(self.context.optimizer)
+        self._switch(self.choice.value, update, optimizer, is_checked=is_first)
+
+    def _switch(self, name: str, update: Update, optimizer: Optimizer, *, is_checked: bool) -> None:
         if not (is_torchs_own(optimizer) and name in self._offered(optimizer)):
             return
-        is_first = optimizer is innermost(self.context.optimizer)
         for group in optimizer.param_groups:
             if not (group["params"] and _is_open(group)):
                 continue
-            if not is_first and self._fault(optimizer, group, name):
+            if not is_checked and self._fault(optimizer, group, name):
                 continue
             if name == "fused":
                 if not self._fusion.make_fit(optimizer, group):

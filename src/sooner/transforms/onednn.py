@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from sooner._versions import cpu_matmul_is_default, cpu_name, onednn_matmuls
 from sooner.hardware.switches import Switch
 from sooner.hardware.timings import time_operators
 from sooner.profile.products import CONVOLUTION_NAMES, Product
 from sooner.profile.profile import Profile
-from sooner.profile.sandbox import Inputs
+from sooner.profile.sandbox import Inputs, device_of
 from sooner.runtime.events import Batch
 from sooner.runtime.technique import AUTO
 from sooner.runtime.wrappers import Kind
@@ -24,6 +25,8 @@ _LEAST_SPEED_UP = 1.35
 _BREAK_EVEN = 1 << 20
 # Between float32's error, which is near 1e-7, and TensorFloat-32's, which is near 1e-4.
 _MOST_ERROR = 5e-6
+# Before there is a profile, a linear layer with so many weights shows that products are large.
+_LARGE_WEIGHT = 1 << 18
 _CPU, _SIDE, _REPEATS = torch.device("cpu"), 256, 12
 
 SWITCH = Switch(onednn_matmuls)
@@ -34,13 +37,19 @@ class OneDnn(Transform):
 
     name = "onednn"
 
+    def reopen(self) -> None:
+        """The first update and its replays are in float32, and can decide a short run's time."""
+        super().reopen()
+        model = self.context.model
+        layers = (module for module in model.modules() if isinstance(module, nn.Linear))
+        is_large = any(own.in_features * own.out_features >= _LARGE_WEIGHT for own in layers)
+        pays = self.applied is None and self.must_pay and is_large and _is_known_to_pay()
+        if pays and not (_refusal(device_of(model)) or _inexactness()):
+            self.hold_in_updates(SWITCH)
+
     def choose(self, profile: Profile) -> Choice:
-        if profile.device.type != "cpu":
-            return self.off("it is for a CPU")
-        if torch.cuda.is_available():
-            return self.off("torch's setting for it would also round products on the GPU")
-        if not SWITCH.is_held and not cpu_matmul_is_default():
-            return self.off("you have set the precision of float32 products yourself")
+        if reason := _refusal(profile.device):
+            return self.off(reason)
         matrices = {op: p for op, p in profile.products.items() if op.name not in CONVOLUTION_NAMES}
         in_float32 = [p for op, p in matrices.items() if not profile.runs_in_16_bits(op)]
         self._is_in_updates = self.use != AUTO or _pays(in_float32)
@@ -54,9 +63,7 @@ class OneDnn(Transform):
         if not self.must_pay:
             return Choice(True)
         where = "in training and evaluation" if self._is_in_updates else "in evaluation"
-        # There, torch's default library leaves AVX-512 unused.
-        is_amd = any(word in cpu_name() for word in ("AMD", "EPYC", "Ryzen"))
-        if is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        if _is_known_to_pay():
             return Choice(True, where)
         if (speed_up := _speed_up()) is None:
             return self.off("it is not known to pay here, and no timing can be kept")
@@ -73,6 +80,22 @@ class OneDnn(Transform):
         if self._is_in_updates:
             self.hold_in_updates(SWITCH)
             self.wrap_passes(with_switch, [Kind.WITHOUT_GRADIENTS])
+
+
+def _refusal(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "it is for a CPU"
+    if torch.cuda.is_available():
+        return "torch's setting for it would also round products on the GPU"
+    if not SWITCH.is_held and not cpu_matmul_is_default():
+        return "you have set the precision of float32 products yourself"
+    return None
+
+
+def _is_known_to_pay() -> bool:
+    """There, torch's default library leaves AVX-512 unused."""
+    is_amd = any(word in cpu_name() for word in ("AMD", "EPYC", "Ryzen"))
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _cost_over_gain(products: Collection[Product]) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from sooner.methods.fewer_steps.muon import Muon
 from sooner.runtime.method import Method
@@ -10,13 +11,16 @@ from sooner.runtime.method import Method
 # above those that were measured, and Muon's lead fades between these two lengths.
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
-_WITH_SOAP = 0.7
+_WITH_SOAP, _LANGUAGE_MODEL = 0.7, 0.5
 # A longer plain run has had the time to fit its head.
 _WITH_SOLVED_HEAD, _SHORT_FINE_TUNING = 0.8, 400
 
 
 def share_of_usual_steps(
-    applied: Collection[str], updates: float | None, muon_interval: int = 1
+    applied: Collection[str],
+    updates: float | None,
+    muon_interval: int = 1,
+    is_language_model: bool = False,
 ) -> float:
     """An estimate of how long a run with these methods must be to match a plain one."""
     if "solved_head" in applied:
@@ -30,20 +34,27 @@ def share_of_usual_steps(
         return _OTHERWISE
     is_cheaper = "resizing" in applied or "progressive_freezing" in applied
     share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
+    share = _LANGUAGE_MODEL if is_language_model and "initialisation" in applied else share
     length = min(max(updates or _LONG_RUN, _SHORT_RUN), _LONG_RUN)
     faded = math.log(length / _SHORT_RUN, _LONG_RUN / _SHORT_RUN)
     return math.ceil(round(20 * (share + faded * (_OTHERWISE - share)), 6)) / 20
 
 
-def muon_interval_of(methods: Sequence[Method]) -> int:
-    return max((method.interval for method in methods if isinstance(method, Muon)), default=1)
+def facts_of_muon(methods: Sequence[Method]) -> dict[str, Any]:
+    """The last arguments of `share_of_usual_steps`."""
+    muon = next((method for method in methods if isinstance(method, Muon)), None)
+    if muon is None:
+        return {}
+    model = muon.architecture
+    is_language_model = model is not None and model.is_transformer and model.reads_tokens
+    return {"muon_interval": muon.interval, "is_language_model": is_language_model}
 
 
 def advice_on_steps(methods: Sequence[Method]) -> list[str]:
     own = [method for method in methods if method.levels == ("fast",)]
     applied = [method.name for method in own if method.applied]
     updates = own[0].context.budget.expected_updates if own else None
-    if (share := share_of_usual_steps(applied, updates, muon_interval_of(own))) < 1:
+    if (share := share_of_usual_steps(applied, updates, **facts_of_muon(own))) < 1:
         return [
             f"For your usual quality, try {share:.0%} of your usual steps, with the schedule "
             "fitted to them. That is a cautious estimate from other models, not a measurement of "

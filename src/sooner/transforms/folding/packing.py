@@ -27,6 +27,9 @@ class _Take(torch.autograd.Function):
         if ctx.inverse is None:
             total = gradient.new_zeros(ctx.count, gradient.shape[1])
             return total.index_add_(0, ctx.index, gradient), None, None
+        if len(gradient) > ctx.count:  # a row of zeros would cost a copy of the larger tensor
+            rows = gradient.index_select(0, ctx.inverse.clamp(max=len(gradient) - 1))
+            return rows.masked_fill_((ctx.inverse == len(gradient))[:, None], 0), None, None
         with_zeros = torch.cat([gradient, gradient.new_zeros(1, gradient.shape[1])])
         return with_zeros.index_select(0, ctx.inverse), None, None
 
