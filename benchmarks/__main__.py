@@ -1,7 +1,6 @@
 """Runs the benchmark suites, saves every measurement as JSON and prints the tables."""
 
 import argparse
-import importlib
 import math
 import sys
 import tempfile
@@ -10,14 +9,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Options, Results, describe_machine
-from benchmarks.headline import ARMS
+from benchmarks.quality.headline import ARMS
+from benchmarks.suites import SUITES, run_suite
 from benchmarks.tasks import TASKS
 from benchmarks.workloads import save_images
 from sooner.demo.data import DataError, load
 
-SUITES = ("safe_short", "safe", "headline", "freezing", "overhead")
-SUITES += ("traffic", "merge", "large_batch", "dim_reduce", "failures", "lost_node", "commit")
-SUITES += ("autotuning", "zoo")
 # These read what Linux counts for a process, or fork.
 _LINUX_ONLY = ("traffic", "merge", "failures", "lost_node", "commit")
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -103,7 +100,7 @@ def main() -> None:
             save_images(fashion, options.fashion)
         save_images(data, options.images)
         for suite in suites:
-            summary = importlib.import_module(f"benchmarks.{suite}").run(results, options)
+            summary = run_suite(suite, results, options)
             print(f"\n## {suite}\n\n{summary}\n", flush=True)
     print(f"Saved in {results.path}")
 

@@ -1,6 +1,5 @@
 """Rebuilds the manual's marked tables from the stored records: python -m benchmarks.tables"""
 
-import importlib
 import json
 import re
 from collections.abc import Callable
@@ -8,13 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import compilation, failures, headline_tables, safe, zoo
+from benchmarks import zoo
 from benchmarks.convergence import KINDS
 from benchmarks.convergence import tables as convergence
+from benchmarks.costs import compilation
+from benchmarks.fault_tolerance import failures
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
 from benchmarks.ideas import tables as ideas
+from benchmarks.quality import headline_tables, safe
 from benchmarks.scripts import advice, comparisons, costs, jpegs, public
+from benchmarks.suites import run_suite
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -33,7 +36,7 @@ class _Stored(Results):
 
 def _printed_by(suite: str, measurements: dict[str, Any]) -> str:
     options = Options(quick=False, compile=True, device="cpu", images=Path())
-    text = importlib.import_module(f"benchmarks.{suite}").run(_Stored(measurements), options)
+    text = run_suite(suite, _Stored(measurements), options)
     return text.split("\n\n")[0]
 
 

@@ -142,9 +142,9 @@ _sgd, _FASHION = training.make_optimizer, Images(is_fashion=True)
 
 TASKS = {
     "resnet": Task(ResNet, _sgd, 0.2, Images(), 128, 1000, 0.65),
-    "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 4000, 0.9),
+    "resnet-long": Task(ResNet, _sgd, 0.2, Images(), 128, 8000, 0.6),
     "gpt": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 800, 0.44),
-    "gpt-long": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 3200, 0.55),
+    "gpt-long": Task(models.GPT, adamw, 1.2e-2, Text(128, 1024), 32, 6400, 0.55),
     "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
     "pinn": Task(

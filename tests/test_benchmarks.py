@@ -1,8 +1,9 @@
 import pytest
 
-from benchmarks import headline_tables, tables, whole_runs
+from benchmarks import tables
 from benchmarks.arms import SAFE_O1, Arm, Trainer
 from benchmarks.harness import Results
+from benchmarks.quality import headline_tables, whole_runs
 from benchmarks.workloads import WORKLOADS
 
 

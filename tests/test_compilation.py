@@ -11,7 +11,7 @@ from support import assert_same, pinned, sgd, weights_of
 from torch._dynamo.backends.common import aot_autograd
 
 import sooner
-from benchmarks.freezing import tied_gpt2
+from benchmarks.costs.freezing import tied_gpt2
 from benchmarks.models import TransformerBlock
 from sooner import methods as m
 from sooner.demo.resnet import ResNet

@@ -11,7 +11,7 @@ from support import assert_matches, assert_same, assert_values, load_values, rat
 from torch import nn
 
 import sooner
-from benchmarks.freezing import costs_by_depth, tied_gpt2
+from benchmarks.costs.freezing import costs_by_depth, tied_gpt2
 from sooner.demo.resnet import ResNet
 from sooner.errors import SoonerWarning
 from sooner.functional import FreezeSchedule

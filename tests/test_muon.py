@@ -11,9 +11,9 @@ from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 import sooner
-from benchmarks.freezing import tied_gpt2
+from benchmarks.costs.freezing import tied_gpt2
+from benchmarks.costs.muon_operators import operators_in_step
 from benchmarks.models import GPT, loss_of
-from benchmarks.muon_operators import operators_in_step
 from sooner.errors import SoonerWarning
 from sooner.functional import orthogonalize
 from sooner.functional.orthogonal import orthogonalize_together

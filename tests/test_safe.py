@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sooner
-from benchmarks.freezing import tied_gpt2
+from benchmarks.costs.freezing import tied_gpt2
 from benchmarks.models import TransformerBlock
 from sooner import methods as m
 from sooner._versions import cuda_matmul_precision

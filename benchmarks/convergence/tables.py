@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.convergence import KINDS, arms, held_out
 from benchmarks.harness import table
-from benchmarks.whole_runs import spread
+from benchmarks.quality.whole_runs import spread
 from sooner.methods import REGISTRY
 from sooner.methods.fewer_steps.advice import share_of_usual_steps
 

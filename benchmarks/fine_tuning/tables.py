@@ -8,7 +8,7 @@ from benchmarks.fine_tuning import exactness
 from benchmarks.fine_tuning.arms import EXPERTS, Recipe
 from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import table
-from benchmarks.whole_runs import NOT_REACHED, mean_of, reaches, spread
+from benchmarks.quality.whole_runs import NOT_REACHED, mean_of, reaches, spread
 
 Run = dict[str, Any]
 # After these steps, the plan is made and every block has been examined.

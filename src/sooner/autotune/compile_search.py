@@ -16,10 +16,10 @@ from sooner.transforms.compilation import Compile
 
 # The update at which the first decision falls, when the length of an eager one is known.
 _DECIDING_UPDATE, _WARM_UPDATES = 12, 2
-# A trial may cost this share of the time that remains, and compiled code must save so much.
-_SHARE_FOR_A_TRIAL, _LEAST_GAIN = 0.1, 0.03
-# On CUDA, compiled code usually saves about this share, so a trial may cost as much.
-_SHARE_ON_CUDA = 0.25
+# A trial may cost the share of the remaining time that compiled code usually saves.
+_SHARE_ON_CUDA, _SHARE_FOR_A_PASS, _SHARE_FOR_BLOCKS = 0.25, 0.1, 0.06
+# Compiled code stays if it saves this share of an update.
+_LEAST_GAIN = 0.03
 _RESULT = ("eager", "compiled", "compiling")
 _TRIED = "this first run tried it, so later runs will differ from it by rounding"
 
@@ -116,7 +116,8 @@ class CompileSearch:
         for way, cost in self._transform.ways.items():
             if (result := self._timing(way).load()) is None:
                 is_cuda = self._profile is not None and self._profile.device.type == "cuda"
-                needed = cost / (_SHARE_ON_CUDA if is_cuda else _SHARE_FOR_A_TRIAL) / eager
+                share = _SHARE_FOR_A_PASS if way is True else _SHARE_FOR_BLOCKS
+                needed = cost / (_SHARE_ON_CUDA if is_cuda else share) / eager
                 reason = f"about {cost:.0f} s of compiling would not repay in this run"
             elif result["compiled"] < (1 - _LEAST_GAIN) * result["eager"]:
                 needed = result["compiling"] / (result["eager"] - result["compiled"])

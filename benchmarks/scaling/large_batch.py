@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import sooner
 from benchmarks.harness import Options, Results, in_new_process, table
-from benchmarks.whole_runs import best_rate, spread
+from benchmarks.quality.whole_runs import best_rate, spread
 from benchmarks.workloads import load_images
 from sooner.functional import adasum
 

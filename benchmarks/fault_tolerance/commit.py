@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.failing_worker import WORKERS, backward, build
+from benchmarks.fault_tolerance.failing_worker import WORKERS, backward, build
 from benchmarks.harness import Options, Results
 from benchmarks.ranks import on_ranks, timed
 from sooner import ft

@@ -1,7 +1,7 @@
 """The suite `safe` at a fifth of its lengths and with one seed, which takes under five minutes."""
 
-from benchmarks import safe
 from benchmarks.harness import Options, Results
+from benchmarks.quality import safe
 
 
 def run(results: Results, options: Options) -> str:

@@ -14,9 +14,9 @@ from benchmarks.arms import (
     usual_expert,
 )
 from benchmarks.harness import Options, Results, in_new_process
-from benchmarks.headline_tables import ADVISED, all_arms, at_advised_steps, baseline_seconds
+from benchmarks.quality.headline_tables import ADVISED, all_arms, at_advised_steps, baseline_seconds
+from benchmarks.quality.whole_runs import best_rate, matching_length, train
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import best_rate, matching_length, train
 from sooner.comparing.recipes import EQUAL_TIME
 
 ARMS = ("plain", "tuned", "safe", "O1", EQUAL_TIME, ADVISED)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.failing_worker import ARMS, SILENCE_SECONDS, WORKERS
+from benchmarks.fault_tolerance.failing_worker import ARMS, SILENCE_SECONDS, WORKERS
 from benchmarks.harness import Options, Results, in_new_process, table
 
 _SECONDS_BETWEEN_KILLS, _KILLS, _CALM_SECONDS = 15, 3, 6
@@ -40,7 +40,7 @@ def lighthouse() -> Iterator[str]:
 @contextlib.contextmanager
 def _workers(arm: str, folder: Path, images: Path) -> Iterator[Callable[[int], None]]:
     """Yields what brings a killed worker back, where its launcher does not."""
-    module = ["-m", "benchmarks.failing_worker", arm, str(folder), str(images)]
+    module = ["-m", "benchmarks.fault_tolerance.failing_worker", arm, str(folder), str(images)]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("w"))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.failures import SETTINGS, commits_in, lighthouse, seconds_to_commit
+from benchmarks.fault_tolerance.failures import SETTINGS, commits_in, lighthouse, seconds_to_commit
 from benchmarks.harness import Options, Results, in_new_process, table
 
 _NODES, _CALM_SECONDS, _SECONDS_AWAY, _SECONDS_BACK = 2, 6, 15, 25
@@ -46,7 +46,13 @@ def _agents(arm: str, folder: Path, images: Path) -> Iterator[Callable[[int], An
                 options = f"--nnodes 1:{_NODES} --max-restarts 9 --rdzv-backend c10d"
                 options += f" --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={int(not node)}"
             command = ["torch.distributed.run", *options.split(), "--local-addr", "127.0.0.1"]
-            command += ["-m", "benchmarks.failing_worker", arm, str(folder), str(images)]
+            command += [
+                "-m",
+                "benchmarks.fault_tolerance.failing_worker",
+                arm,
+                str(folder),
+                str(images),
+            ]
             agent = subprocess.Popen(
                 [sys.executable, "-m", *command],
                 env=settings | {"NODE": str(node)},

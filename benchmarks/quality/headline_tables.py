@@ -5,8 +5,8 @@ from typing import Any
 
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import table
+from benchmarks.quality.whole_runs import NOT_REACHED, mean_of, reaches, spread
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import NOT_REACHED, mean_of, reaches, spread
 from sooner.comparing.recipes import EQUAL_TIME
 
 Runs = dict[str, list[dict[str, Any]]]
@@ -14,9 +14,9 @@ Runs = dict[str, list[dict[str, Any]]]
 ADVISED = "advised"
 TITLES = {
     "resnet": "ResNet-20 on CIFAR-10",
-    "resnet-long": "ResNet-20, four times as long",
+    "resnet-long": "ResNet-20, eight times as long",
     "gpt": "A small GPT",
-    "gpt-long": "The GPT, four times as long",
+    "gpt-long": "The GPT, eight times as long",
     "dense": "A multilayer perceptron",
     "fine-tune": "Fine-tuning ResNet-18",
     "pinn": "A physics-informed network",

@@ -1,6 +1,6 @@
 """Compiling a 12-block transformer by block and whole: what it costs, and what a step gains.
 
-    python -m benchmarks.compilation
+    python -m benchmarks.costs.compilation
 
 Times are processor seconds on one thread, the C++ compiler's included.
 """
@@ -126,7 +126,7 @@ def summary(measurements: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.compilation", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.costs.compilation", description=__doc__)
     parser.add_argument("--only", choices=("cost", "gains"))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--rounds", type=int, default=12)

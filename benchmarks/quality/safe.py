@@ -8,13 +8,13 @@ from typing import Any
 
 from benchmarks.arms import Arm, Trainer, usual_expert
 from benchmarks.harness import Options, Results, in_new_process, table
-from benchmarks.headline_tables import TITLES
+from benchmarks.quality.headline_tables import TITLES
+from benchmarks.quality.whole_runs import spread, train, use_caches
 from benchmarks.tasks import TASKS
-from benchmarks.whole_runs import spread, train, use_caches
 
 ROWS = ("resnet", "gpt", "dense", "fine-tune", "pinn")
 # The run that is long enough to compile is made twice with one cache, on the first seed alone.
-REPEATED, _TUNING_STEPS = "gpt-long", 130
+REPEATED, _REPEATED_STEPS, _TUNING_STEPS = "gpt-long", 3200, 130
 
 
 def _pair(name: str, steps: int, seed: int, options: Options) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def _fill_caches(name: str, steps: int, options: Options, folder: Path) -> dict[
 def run(results: Results, options: Options, share: float = 1.0) -> str:
     share, names = 0.01 if options.quick else share, [*ROWS, *[REPEATED] * (share == 1)]
     for name in (name for name in names if name in options.tasks):
-        steps = max(4, round(share * TASKS[name].steps))
+        steps = max(4, round(share * (_REPEATED_STEPS if name == REPEATED else TASKS[name].steps)))
         for seed in options.seeds[: 1 if share < 1 or name == REPEATED else None]:
             results.measure(f"safe/{name}/{steps}/seed {seed}", _pair, name, steps, seed, options)
     return summary(results.measurements)
@@ -65,7 +65,10 @@ def summary(measurements: dict[str, Any]) -> str:
         speeds = [_training(pair["expert"]) / _training(pair["safe"]) for pair in pairs]
         rows.append(
             [
-                *(TITLES[name] + ", run a second time" * (name == REPEATED), f"{steps:,}"),
+                *(
+                    "The GPT, run a second time" if "first" in pairs[0] else TITLES[name],
+                    f"{steps:,}",
+                ),
                 *(len(pairs), f"{mean('expert', 'seconds'):.1f}", f"**{spread(speeds, 2)}**"),
                 f"{mean('safe', 'peak_mib') / mean('expert', 'peak_mib'):.2f}",
                 *(f"{mean(arm, 'test'):.4g}" for arm in ("expert", "safe")),

@@ -1,4 +1,4 @@
-"""Draws the headline: python -m benchmarks.plot RESULTS.json PICTURE.png"""
+"""Draws the headline: python -m benchmarks.quality.plot RESULTS.json PICTURE.png"""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.headline_tables import runs_of
+from benchmarks.quality.headline_tables import runs_of
 from sooner.comparing.recipes import EQUAL_TIME
 
 _PANELS = {

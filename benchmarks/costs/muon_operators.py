@@ -53,8 +53,10 @@ def _count(name: str, as_on_gpu: bool) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.muon_operators", description=__doc__)
-    default = Path(__file__).parent / "scratch" / "muon-operators.json"
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.costs.muon_operators", description=__doc__
+    )
+    default = Path(__file__).parents[1] / "scratch" / "muon-operators.json"
     parser.add_argument("--out", type=Path, default=default, help="resumed if it exists")
     results = Results(parser.parse_args().out, describe_machine("cpu"))
     groupings = {"Grouped for a CPU": False, "Grouped for a GPU": True}

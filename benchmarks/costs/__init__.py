@@ -1,0 +1,1 @@
+"""What single methods cost and save."""

@@ -1,0 +1,1 @@
+"""What a failure costs, and what being ready for one does."""

@@ -1,0 +1,1 @@
+"""Many workers, large batches and dimension-reduced training."""
