@@ -289,7 +289,7 @@ def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(
         assert words in loop.report
 
 
-@pytest.mark.parametrize(("skip", "share"), [([], "50%"), (["initialisation"], "70%")])
+@pytest.mark.parametrize(("skip", "share"), [([], "50%"), (["initialisation"], "80%")])
 def test_a_language_model_is_advised_fewer_steps_with_its_initialisation(skip, share):
     loop = Loop(GPT(16, 2, 2), total_steps=199, skip=skip)
     assert "muon" in loop.train(TOKENS[:, :16])

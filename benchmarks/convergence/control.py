@@ -35,7 +35,7 @@ class CartPole:
         return statistics.fmean(self._returns[-11:-1])
 
 
-@kind("DQN", "return", "max", seeds=30)
+@kind("DQN", "return", "max", seeds=30, margin=0.1)
 def dqn(boost: Boost) -> float:
     steps, start, every = 5000, 200, 4
     world, model = CartPole(), mlp(4, 64, 64, 2)

@@ -63,12 +63,10 @@ def summary(measurements: dict[str, Any]) -> str:
             return statistics.fmean(pair[arm][figure] for pair in pairs)
 
         speeds = [_training(pair["expert"]) / _training(pair["safe"]) for pair in pairs]
+        title = "The GPT, run a second time" if "first" in pairs[0] else TITLES[name]
         rows.append(
             [
-                *(
-                    "The GPT, run a second time" if "first" in pairs[0] else TITLES[name],
-                    f"{steps:,}",
-                ),
+                *(title, f"{steps:,}"),
                 *(len(pairs), f"{mean('expert', 'seconds'):.1f}", f"**{spread(speeds, 2)}**"),
                 f"{mean('safe', 'peak_mib') / mean('expert', 'peak_mib'):.2f}",
                 *(f"{mean(arm, 'test'):.4g}" for arm in ("expert", "safe")),

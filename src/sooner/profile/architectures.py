@@ -30,6 +30,10 @@ class Architecture:
     # Of one forward pass.
     flops: int
 
+    @property
+    def is_language_model(self) -> bool:
+        return self.is_transformer and self.reads_tokens
+
     @classmethod
     def of(cls, trace: Trace) -> Self:
         weights, names = weights_in(trace), {op.name for op in trace.ops}

@@ -11,7 +11,9 @@ from sooner.runtime.method import Method
 # above those that were measured, and Muon's lead fades between these two lengths.
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
-_WITH_SOAP, _LANGUAGE_MODEL = 0.7, 0.5
+_WITH_SOAP = 0.7
+# On text, much of the gain comes from how embeddings and positions start.
+_INITIALISED_LANGUAGE_MODEL, _OTHER_LANGUAGE_MODEL = 0.5, 0.8
 # A longer plain run has had the time to fit its head.
 _WITH_SOLVED_HEAD, _SHORT_FINE_TUNING = 0.8, 400
 
@@ -34,7 +36,9 @@ def share_of_usual_steps(
         return _OTHERWISE
     is_cheaper = "resizing" in applied or "progressive_freezing" in applied
     share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
-    share = _LANGUAGE_MODEL if is_language_model and "initialisation" in applied else share
+    if is_language_model:
+        is_initialised = "initialisation" in applied
+        share = _INITIALISED_LANGUAGE_MODEL if is_initialised else _OTHER_LANGUAGE_MODEL
     length = min(max(updates or _LONG_RUN, _SHORT_RUN), _LONG_RUN)
     faded = math.log(length / _SHORT_RUN, _LONG_RUN / _SHORT_RUN)
     return math.ceil(round(20 * (share + faded * (_OTHERWISE - share)), 6)) / 20
@@ -46,7 +50,7 @@ def facts_of_muon(methods: Sequence[Method]) -> dict[str, Any]:
     if muon is None:
         return {}
     model = muon.architecture
-    is_language_model = model is not None and model.is_transformer and model.reads_tokens
+    is_language_model = model is not None and model.is_language_model
     return {"muon_interval": muon.interval, "is_language_model": is_language_model}
 
 

@@ -18,7 +18,7 @@ class Prospect:
     def __init__(self) -> None:
         # Those that "fast" is sure to apply, as far as they save steps.
         self.methods: list[str] = []
-        self._interval, self._lacks_schedule = 1, False
+        self._interval, self._lacks_schedule, self._is_language_model = 1, False, False
 
     def look(self, context: Context, trace: Trace, backward: Backward) -> None:
         if len(context.optimizers) > 1 or context.is_sharded:
@@ -28,7 +28,7 @@ class Prospect:
         if (survey := _accepts(Survey, context, trace, backward)) is None:
             return
         model, optimizer = survey.architecture, innermost(context.optimizer)
-        self._interval = survey.muon_interval
+        self._interval, self._is_language_model = survey.muon_interval, model.is_language_model
         self._lacks_schedule = "initial_lr" not in optimizer.param_groups[0]
         if not survey.is_pretrained:
             self.methods = ["muon"]
@@ -38,7 +38,7 @@ class Prospect:
 
     def share_of_usual_steps(self, updates: float) -> float:
         methods = self.methods + ["schedule"] * self._lacks_schedule
-        return share_of_usual_steps(methods, updates, self._interval)
+        return share_of_usual_steps(methods, updates, self._interval, self._is_language_model)
 
 
 def _accepts(

@@ -100,8 +100,8 @@ class Survey:
 
     def _longest_interval(self) -> int:
         model, length = self.architecture, self._context.budget.total_steps or 0
-        is_language_model = model.is_transformer and model.reads_tokens
-        return min(_LONGEST_INTERVAL, max(1, length // _LEAST_STEPS)) if is_language_model else 1
+        longest = min(_LONGEST_INTERVAL, max(1, length // _LEAST_STEPS))
+        return longest if model.is_language_model else 1
 
     def _known_objectives(self) -> set[Objective]:
         model, known = self.architecture, {Objective.CROSS_ENTROPY}
