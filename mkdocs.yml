@@ -20,20 +20,12 @@ nav:
       - fault-tolerance.md
   - Level "safe":
       - autotuning.md
-      - methods/bfloat16.md
-      - methods/float16.md
-      - methods/channels-last.md
+      - methods/precision.md
+      - methods/kernels.md
       - methods/dead-rows.md
-      - methods/adapters.md
-      - methods/embedding-tables.md
-      - methods/kept-activations.md
-      - methods/frozen-weights.md
-      - methods/frozen-prefix.md
-      - methods/attention.md
+      - methods/fine-tuning.md
       - methods/cpu.md
-      - methods/fused-optimizer.md
       - methods/loader.md
-      - methods/cuda-switches.md
       - methods/cuda-graphs.md
       - methods/compile.md
   - Level "fast":
@@ -42,19 +34,15 @@ nav:
       - methods/soap.md
       - methods/resizing.md
       - methods/solved-head.md
-      - methods/polora.md
       - methods/small-methods.md
       - candidates.md
   - MindSpore's methods:
       - mindspore.md
       - methods/freezing.md
       - methods/less-bn.md
-      - methods/centralization.md
-      - methods/accumulation.md
-      - methods/lars.md
+      - methods/gradients.md
       - methods/adasum.md
       - methods/dim-reduce.md
-      - methods/loss-scale-groups.md
   - Measurements:
       - benchmarks.md
       - convergence.md

@@ -14,7 +14,6 @@ from benchmarks.costs import compilation
 from benchmarks.fault_tolerance import failures
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
-from benchmarks.ideas import tables as ideas
 from benchmarks.quality import headline_tables, safe
 from benchmarks.scripts import advice, comparisons, costs, jpegs, public
 from benchmarks.suites import run_suite
@@ -67,7 +66,6 @@ TABLES: dict[str, tuple[Any, ...]] = {
     "comparing scripts": (comparisons.summary, "script-comparisons"),
     "soak": (failures.soak_summary, "chaos-soak"),
     "failures": (failures.summary, "fault-tolerance"),
-    **{name: (partial(ideas.trials, name), "ideas") for name in ideas.ROWS},
     "zoo": (zoo.summary, "zoo"),
     "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), "convergence"),
     "held-out convergence": (

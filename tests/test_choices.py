@@ -291,6 +291,6 @@ def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(
 
 @pytest.mark.parametrize(("skip", "share"), [([], "50%"), (["initialisation"], "80%")])
 def test_a_language_model_is_advised_fewer_steps_with_its_initialisation(skip, share):
-    loop = Loop(GPT(16, 2, 2), total_steps=199, skip=skip)
+    loop = Loop(GPT(16, 2, 2), scheduled=True, total_steps=199, skip=skip)
     assert "muon" in loop.train(TOKENS[:, :16])
     assert f"try {share} of your usual steps" in loop.report

@@ -185,8 +185,7 @@ X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
     ("total_steps", "compiled", "kept", "outcome"),
     [
         (100, 0.5, None, "s of compiling would not repay"),
-        (228, 0.5, "blocks", "an update takes 500 ms, against 1,000; this first run tried it"),
-        (10_000, 0.5, True, "the whole pass; an update takes 500 ms"),
+        (10_000, 0.5, True, "the whole pass; an update takes 500 ms, against 1,000; this first"),
         (10_000, 0.99, None, "skipped compile no gain"),
     ],
 )
@@ -195,6 +194,13 @@ def test_compilation_must_be_able_to_repay(monkeypatch, total_steps, compiled, k
     assert outcome in loop.report
     assert loop.at_work.get("compile") == kept
     assert any(loop.history) == (total_steps > 100)
+
+
+@pytest.mark.parametrize(("total_steps", "kept"), [(300, None), (450, "blocks"), (700, True)])
+def test_blocks_save_less_than_the_whole_pass_and_so_may_cost_less(monkeypatch, total_steps, kept):
+    monkeypatch.setattr(m.Compile, "_ways", lambda _: {True: 60.0, "blocks": 21.0})
+    loop = searching(monkeypatch, 0.5, total_steps=total_steps).settle(X)
+    assert loop.at_work.get("compile") == kept
 
 
 def test_without_a_length_it_waits_until_the_run_has_lasted_ten_times_its_cost(monkeypatch):

@@ -110,6 +110,7 @@ def run(results: Results, options: Options) -> str:
         [name, depth, *(f"{share:.1%}" for share in row.values())]
         for name, rows in costs.items()
         for depth, row in enumerate(rows, start=1)
+        if depth in (1, (len(rows) + 1) // 2, len(rows))
     ]
     headings = ["Backward FLOPs", "of trained layers", "Activations", "of trained layers"]
     return table(["Model", "Depth", *headings], cost_rows)

@@ -311,9 +311,9 @@ def with_sturdy_backward() -> AbstractContextManager[Any]:
     """Compile the backward pass at once, where a failure is caught, and let it run twice."""
     from torch._functorch import config
 
-    patch: AbstractContextManager[Any] = config.patch(
-        donated_buffer=False, force_non_lazy_backward_lowering=True
-    )
+    wanted = {"donated_buffer": False, "force_non_lazy_backward_lowering": True}
+    known = {name: value for name, value in wanted.items() if hasattr(config, name)}  # not in 2.8
+    patch: AbstractContextManager[Any] = config.patch(known)
     return patch
 
 

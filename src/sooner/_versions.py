@@ -6,9 +6,11 @@ It uses private names only where releases differ in them.
 import contextlib
 import functools
 import platform
+import re
 import types
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,7 +83,17 @@ def cpu_has_bfloat16() -> bool:
 
 def cpu_name() -> str:
     features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return str(features.get("cpu_name") or platform.processor() or platform.machine())
+    name = features.get("cpu_name") or _linux_cpu_name()
+    return str(name or platform.processor() or platform.machine())
+
+
+@functools.cache
+def _linux_cpu_name() -> str | None:
+    """There, `platform.processor()` gives only the architecture."""
+    with contextlib.suppress(OSError):
+        names = re.findall(r"(?m)^model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        return next(iter(names), None)
+    return None
 
 
 def cuda_matmul_precision() -> str:

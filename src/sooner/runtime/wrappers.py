@@ -18,8 +18,11 @@ from sooner.runtime.events import Update
 from sooner.runtime.interception import Around, intercept_method
 
 
-class Kind(enum.IntEnum):
+class Kind(enum.Enum):
     """Of a pass through the model."""
+
+    # An enum's own hash runs Python, and torch 2.8 cannot compile an `IntEnum`.
+    __hash__ = object.__hash__
 
     # One that must run as the user wrote it.
     PLAIN = 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from sooner.errors import summarize
@@ -56,7 +57,8 @@ class FusedOptimizer(Transform):
 
     def reopen(self) -> None:
         super().reopen()
-        size = sum(p.numel() for p in self.context.trained_parameters() if p.is_cpu)
+        trained = (p for p in self.context.trained_parameters() if not is_lazy(p))
+        size = sum(p.numel() for p in trained if p.is_cpu)
         if self.must_pay and size >= _LARGE_MODEL and not self.context.is_sharded:
             self.listen(self.context.wrappers.on_step, self._before_first_step)
 
