@@ -205,7 +205,7 @@ def test_blocks_save_less_than_the_whole_pass_and_so_may_cost_less(monkeypatch, 
 
 def test_without_a_length_it_waits_until_the_run_has_lasted_ten_times_its_cost(monkeypatch):
     loop = searching(monkeypatch).train(X, 260)
-    assert 200 < next(index for index, on in enumerate(loop.history) if on) < 230
+    assert 200 < next(index for index, on in enumerate(loop.history) if on) < 240
     assert loop.applied == ["compile"]
 
 

@@ -232,7 +232,7 @@ class ForwardPasses:
         else:
             self._leave_training(kind)
         try:
-            wrappers.running.kind = kind
+            wrappers.running.kind = int(kind)
             output = wrappers.around_entry(entry.owner, forward, kind)(*args, **kwargs)
         except Exception as failure:
             error = failure

@@ -18,11 +18,8 @@ from sooner.runtime.events import Update
 from sooner.runtime.interception import Around, intercept_method
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     """Of a pass through the model."""
-
-    # An enum's own hash runs Python, and torch 2.8 cannot compile an `IntEnum`.
-    __hash__ = object.__hash__
 
     # One that must run as the user wrote it.
     PLAIN = 0
@@ -35,6 +32,7 @@ class Kind(enum.Enum):
 TRAINING = (Kind.TRAINING,)
 TRAINING_MODE = (*TRAINING, Kind.WITHOUT_GRADIENTS)
 ANY_MODE = (*TRAINING_MODE, Kind.EVALUATION)
+_PLAIN, _TRAINING = int(Kind.PLAIN), int(Kind.TRAINING)
 
 
 class Wrapper(NamedTuple):
@@ -66,11 +64,12 @@ class _Chain:
     def sort(self, left_out: Collection[str]) -> None:
         self.all.sort(key=lambda wrapper: wrapper.order)
         at_work = [wrapper for wrapper in self.all if wrapper.owner not in left_out]
-        self.by_kind = {kind: [w.around for w in at_work if kind in w.kinds] for kind in Kind}
+        self.by_kind = {int(k): [w.around for w in at_work if k in w.kinds] for k in Kind}
 
 
 class _Running(threading.local):
-    kind: Kind | None = None
+    # Compiled code reads it, and torch 2.8 cannot guard an enum.
+    kind: int | None = None
 
     def __init__(self, threads: set[int]) -> None:
         threads.add(threading.get_ident())
@@ -107,7 +106,7 @@ class Wrappers:
 
     def enter(self, scope: ExitStack, kind: Kind) -> None:
         scope.callback(setattr, self.running, "kind", self.running.kind)
-        self.running.kind = kind
+        self.running.kind = int(kind)
 
     def announce(self, kind: Kind, inputs: Inputs) -> None:
         for listener in tuple(self.on_pass):
@@ -178,7 +177,7 @@ class Wrappers:
         kind = self.running.kind
         if kind is None:
             recomputes = self.recomputes_training and not torch.compiler.is_compiling()
-            kind = Kind.TRAINING if recomputes and in_backward() else Kind.PLAIN
+            kind = _TRAINING if recomputes and in_backward() else _PLAIN
         arounds = own.by_kind[kind]
         if not arounds:
             return forward(*args, **kwargs)
