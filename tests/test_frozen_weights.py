@@ -135,6 +135,8 @@ ACTIONS = {
 @pytest.mark.parametrize("is_exact", [True, False])
 @pytest.mark.parametrize("action", ACTIONS)
 def test_whatever_the_loop_does_with_a_weight_goes_as_in_plain_pytorch(action, is_exact):
+    if action == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch cannot script a model")
     outcomes = []
     for methods in ([], [FrozenWeights("untimed")]):
         loop = Loop(*methods, is_exact=is_exact).train()

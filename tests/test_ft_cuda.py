@@ -81,17 +81,18 @@ def test_launch_keeps_nccl_from_ending_the_survivors(monkeypatch):
         ft.launch(print)
 
 
-def test_communicators_are_aborted_in_one_nccl_group():
-    calls = []
-    nccl = types.SimpleNamespace(
-        _group_start=lambda: calls.append("start"), _group_end=lambda: calls.append("end")
-    )
+@pytest.mark.parametrize("coalesces", [False, True])
+def test_communicators_are_aborted_in_one_nccl_group(coalesces):
+    calls, nccl = [], types.SimpleNamespace()
     group = types.SimpleNamespace(_get_backend=lambda _: nccl, abort=lambda: calls.append("abort"))
+    start, end = (lambda *_: calls.append("start")), (lambda *_: calls.append("end"))
+    if coalesces:
+        group._start_coalescing, group._end_coalescing = start, end
+    else:
+        nccl._group_start, nccl._group_end = start, end
     private.abort_together([group, group])
     assert calls == ["start", "abort", "abort", "end"]
-    assert hasattr(dist.ProcessGroup, "_get_backend")
-    if dist.is_nccl_available():
-        assert {"_group_start", "_group_end"} <= set(dir(dist.ProcessGroupNCCL))
+    assert {"_get_backend", "_start_coalescing", "_end_coalescing"} <= set(dir(dist.ProcessGroup))
 
 
 def test_a_group_whose_backend_was_not_named_has_collectives(monkeypatch):

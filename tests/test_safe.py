@@ -547,6 +547,7 @@ def test_onednn_stays_off_where_it_would_round(monkeypatch):
     assert "would round" in Loop(mlp6(), m.OneDnn("untimed")).train(torch.ones(4, 3), 1).report
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script a model")
 def test_a_boosted_model_can_be_scripted_and_goes_on_training():
     loop, x = Loop(wide_mlp(), m.Bfloat16("untimed")), torch.randn(4, 16)
     scripted = torch.jit.script(loop.train(x, 2).model)

@@ -8,7 +8,7 @@ from benchmarks.fine_tuning import exactness
 from benchmarks.fine_tuning.arms import EXPERTS, Recipe
 from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import table
-from benchmarks.quality.whole_runs import NOT_REACHED, mean_of, reaches, spread
+from benchmarks.quality.whole_runs import NOT_REACHED, NOT_RUN, mean_of, reaches, spread
 
 Run = dict[str, Any]
 # After these steps, the plan is made and every block has been examined.
@@ -117,17 +117,22 @@ def saving_less(measurements: dict[str, Any]) -> str:
 
 def headline_rows(measurements: dict[str, Any]) -> list[list[Any]]:
     """For the README, with the shortest run of "fast" that reaches the expert's score."""
+
+    def gain(ours: list[Run], experts: list[Run]) -> float:
+        return mean_of(experts, "seconds") / mean_of(ours, "seconds")
+
     rows = []
     for name in ("minilm", "lora"):
         ((safe, experts),) = _races(measurements, name, "safe").values()
-        gain_of_safe = f"{mean_of(experts, 'seconds') / mean_of(safe, 'seconds'):.1f}×"
-        seconds = gain = score = "Not run"
+        gain_of_safe = f"{gain(safe, experts):.2f}×"
+        plain = next(iter(_races(measurements, name, "plain").values()), None)
+        fast = over_plain = score = NOT_RUN
         for _, (ours, experts) in sorted(_races(measurements, name, "fast").items()):
-            seconds, score = f"{mean_of(ours, 'seconds'):.0f} s", _score(name, ours)
-            gain = NOT_REACHED
+            fast, score = NOT_REACHED, _score(name, ours)
             if _reaches(name, ours, experts):
-                gain = f"**{mean_of(experts, 'seconds') / mean_of(ours, 'seconds'):.1f}×**"
+                fast = f"**{gain(ours, experts):.2f}×**"
+                over_plain = f"{gain(ours, experts) / gain(*plain):.1f}×" if plain else NOT_RUN
                 break
-        times = [f"{mean_of(experts, 'seconds'):.0f} s", seconds, gain, gain_of_safe]
-        rows.append([_TITLES[name], len(experts), *times, _score(name, experts), score])
+        gains = [fast, over_plain, gain_of_safe]
+        rows.append([_TITLES[name], len(experts), *gains, _score(name, experts), score])
     return rows

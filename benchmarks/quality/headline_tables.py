@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import table
-from benchmarks.quality.whole_runs import NOT_REACHED, mean_of, reaches, spread
+from benchmarks.quality.whole_runs import NOT_REACHED, NOT_RUN, mean_of, reaches, spread
 from benchmarks.tasks import TASKS
 from sooner.comparing.recipes import EQUAL_TIME
 
@@ -111,7 +111,7 @@ def at_advised_steps(measurements: dict[str, Any]) -> str:
         label = ADVISED if ADVISED in arms else "fast"
         if (advised := arms[label][0]["steps"]) == measurements.get(f"advice/{name}"):
             scores = [
-                _score(arms[arm], TASKS[name].takes_images) if arm in arms else "Not run"
+                _score(arms[arm], TASKS[name].takes_images) if arm in arms else NOT_RUN
                 for arm in ("plain", "expert", label)
             ]
             lengths = f"{arms['expert'][0]['steps']:,}", f"{advised:,}"
@@ -122,18 +122,18 @@ def at_advised_steps(measurements: dict[str, Any]) -> str:
 
 def gains(measurements: dict[str, Any]) -> str:
     """A row for each task, with the fine-tuning benchmark's below."""
-
-    def row(title: str, arms: Runs, is_accuracy: bool, safe: str, fast: str) -> list[Any]:
-        pair = (arms["expert"], arms["fast"])
-        seconds = [f"{mean_of(runs, 'seconds'):.0f} s" for runs in pair]
-        scores = [_score(runs, is_accuracy) for runs in pair]
-        return [title, len(arms["fast"]), *seconds, fast, safe, *scores]
-
     rows = []
     for name, arms in _measured(measurements).items():
-        safe, fast = (f"{mean_of(arms[label], 'gain'):.2f}×" for label in ("safe", "fast"))
-        fast = f"**{fast}**" if _fast_reaches(name, arms) else NOT_REACHED
-        rows.append(row(_title(name), arms, TASKS[name].takes_images, safe, fast))
+        fast, over_plain = NOT_REACHED, ""
+        if _fast_reaches(name, arms):
+            fast, over_plain = f"**{mean_of(arms['fast'], 'gain'):.2f}×**", NOT_RUN
+            if "plain" in arms:
+                over_plain = (
+                    f"{mean_of(arms['fast'], 'gain') / mean_of(arms['plain'], 'gain'):.1f}×"
+                )
+        safe = f"{mean_of(arms['safe'], 'gain'):.2f}×" if "safe" in arms else NOT_RUN
+        scores = [_score(arms[label], TASKS[name].takes_images) for label in ("expert", "fast")]
+        rows.append([_title(name), len(arms["fast"]), fast, over_plain, safe, *scores])
     rows += fine_tuning.headline_rows(measurements)
-    headings = ["Task", "Seeds", "Expert", '"fast"', 'Gain of "fast"', 'Gain of "safe"']
+    headings = ["Task", "Seeds", '"fast" over the expert', "Over plain", '"safe" over the expert']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)

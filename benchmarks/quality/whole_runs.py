@@ -29,7 +29,7 @@ _STEPS_PER_TURN = 20
 # Every run validates so many times, on so many batches.
 _VALIDATIONS, _VALIDATION_BATCHES = 10, 4
 _OWN_FIGURES = ("peak_mib", "validation_seconds")
-NOT_REACHED = "Score not reached"
+NOT_REACHED, NOT_RUN = "Score not reached", "Not run"
 
 
 def use_caches(folder: Path) -> None:

@@ -165,11 +165,17 @@ def abort_together(groups: list[Any]) -> None:
 
     Torch's `_abort_process_group` does the same, but then forgets the default group.
     """
-    nccl = groups[0]._get_backend(torch.device("cuda"))
-    nccl._group_start()
+    device = torch.device("cuda")
+    nccl = groups[0]._get_backend(device)
+    if hasattr(nccl, "_group_start"):
+        start, end = nccl._group_start, nccl._group_end
+    else:  # torch 2.16
+        start = functools.partial(groups[0]._start_coalescing, device)
+        end = functools.partial(groups[0]._end_coalescing, device)
+    start()
     for group in reversed(groups):
         group.abort()
-    nccl._group_end()
+    end()
 
 
 def fork_has_broken_cuda() -> bool:
