@@ -107,6 +107,9 @@ def cuda_matmul_precision() -> str:
 @contextlib.contextmanager
 def tf32_matmuls() -> Iterator[None]:
     matmul, before = torch.backends.cuda.matmul, cuda_matmul_precision()
+    if before == "ieee":  # the user has chosen since the plan was made
+        yield
+        return
     # The older flag sets both; with the newer alone, code that reads the older one raises.
     matmul.allow_tf32 = True
     try:

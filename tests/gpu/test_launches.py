@@ -85,7 +85,7 @@ def test_fast_does_not_wait_for_a_scalers_flag(simulation):
     optimizer, scaler = make_optimizer(model, 0.05, True), torch.amp.GradScaler("cuda", 64.0)
     run = sooner.boost(model, optimizer, "fast", total_steps=1000, config=pinned())
     x, y = torch.randn(64, 3, 8, 8, device="cuda"), torch.arange(64, device="cuda") % 10
-    for _ in range(4):
+    for _ in range(14):  # the first ten are timed
         with simulation.watching() as seen:
             scaler.scale(F.cross_entropy(model(x), y)).backward()
             scaler.step(optimizer)
