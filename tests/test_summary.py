@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import sooner
 from sooner import methods as m
+from sooner.autotune import tuner
 from sooner.data import feed
 from sooner.errors import ConfigError
-from sooner.runtime import updates
+from sooner.runtime import stopwatch, updates
 from sooner.runtime.core import all_runtimes
 from sooner.runtime.events import StepTimes
 
@@ -29,9 +30,9 @@ def _no_earlier_runs():
 def timed(*methods, **arguments):
     """A loop whose passes take 0.1 s, and whose fused step saves 0.05 s of 0.1."""
     loop = Loop(wide_mlp(), fused := m.FusedOptimizer(), *methods, **arguments)
-    stopwatch = loop.run._runtime.passes.stopwatch
-    real, fused.saved_seconds = stopwatch.end_update, lambda: 0.05
-    stopwatch.end_update = lambda: StepTimes(0.0, 0.1, 0.0, 0.05, real().size, 1)
+    watch = loop.run._runtime.passes.stopwatch
+    real, fused.saved_seconds = watch.end_update, lambda: 0.05
+    watch.end_update = lambda: StepTimes(0.0, 0.1, 0.0, 0.05, real().size, 1)
     return loop
 
 
@@ -50,6 +51,35 @@ def test_the_gain_is_the_plain_time_over_the_present_one(monkeypatch):
     assert time == "Time: 200 ms an update; data 25%, forward 50%, backward 0%, optimizer 25%."
     assert advice == "Next: sooner knows nothing more that would help this loop."
     assert loop.run.report().startswith(repr(loop.run.summary()))
+
+
+def test_a_slow_loss_does_not_count_against_the_gain(monkeypatch):
+    now = [0.0]
+    for module in (stopwatch, updates):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(tuner, "plain_pass_seconds", lambda profile: 0.3)
+    model = wide_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    model[0].weight.register_hook(lambda _: now.__setitem__(0, now[0] + 0.1))
+    run = sooner.boost(model, optimizer, "O0", methods=[m.Bfloat16(True)])
+    for _ in range(30):
+        loss = model(X).square().mean()
+        now[0] += 0.9
+        loss.backward()
+        optimizer.step()
+    assert run.summary().startswith("Gain: 1.20×")
+
+
+def test_no_gain_is_made_up_for_a_loop_with_second_derivatives():
+    model = wide_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    run = sooner.boost(model, optimizer, "O0", methods=[m.Bfloat16(True)])
+    for _ in range(6):
+        x = X.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().mean().backward()
+        optimizer.step()
+    assert run.summary().startswith("Gain: not estimated")
 
 
 def test_what_happens_every_few_updates_counts_and_one_pause_does_not(monkeypatch):

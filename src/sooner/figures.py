@@ -28,6 +28,8 @@ class Figures:
     # Of the whole run: sooner's own time for planning, and the validation after the last update.
     overhead: float = 0.0
     final_validation: float = 0.0
+    # False where no replay can stand in for its plain passes.
+    has_replay: bool = True
 
 
 def _work(network: Figures) -> float:
@@ -75,7 +77,9 @@ class Totals:
         return {"data": max(0.0, 1 - sum(shares.values())), **shares}
 
     def gain_line(self, whole_script: float | None = None) -> str:
-        if (gain := self.gain) is None:
+        if (gain := self.gain) is None and not self._main.has_replay:
+            return "Gain: not estimated, since these passes cannot be replayed; use sooner compare."
+        if gain is None:
             return "Gain: none so far; the plan needs more updates."
         if 1 / _LEAST_GAIN < gain < _LEAST_GAIN:
             text = "none; no setting makes an update faster here"

@@ -67,6 +67,7 @@ def figures_of(runtime: Runtime, prospect: Prospect | None) -> Figures | None:
         steps_advice=_fewer_steps(runtime, prospect),
         overhead=_overhead(runtime, steps, saved or 0.0),
         final_validation=validation.open_seconds,
+        has_replay=runtime.tuner is None or runtime.tuner.has_replay,
     )
 
 
@@ -114,7 +115,8 @@ def _usual(seconds: list[float]) -> float:
 
 def _saving(runtime: Runtime, steps: Sequence[StepTimes]) -> float | None:
     size = statistics.fmean(step.size for step in steps)
-    seconds = size * statistics.median(step.passes / step.size for step in steps)
+    # The replay lacks the loop's loss, which may be a whole network.
+    seconds = size * statistics.median((step.passes - step.loss) / step.size for step in steps)
     saved = runtime.tuner.gain(seconds, size) if runtime.tuner else 0.0
     if saved is not None and (loader := loader_of(runtime)) and loader.applied and loader.saving:
         saved += loader.saving[0]

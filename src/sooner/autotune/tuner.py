@@ -81,6 +81,7 @@ class Tuner:
         self._age = self._begun = self._retries = 0
         # What is saved outside the passes, and a plain pass's seconds for each unit of its size.
         self._plain: tuple[float, float | None] | None = None
+        self.has_replay = True
         self._period = REVIEW_ON_CPU
 
     def restart(self, *, keeps_choices: bool) -> None:
@@ -266,7 +267,7 @@ class Tuner:
                 transform.tell(profile)
         minds = any(t.minds_hooks and t.is_automatic and t.is_on for t in self._transforms)
         self.hook_tables = self._hooks.tables if minds else []
-        self._age, self._plain = 0, None
+        self._age, self._plain, self.has_replay = 0, None, True
         if not only_wanted or all(t.applied is not None for t in self._transforms):
             self._stale_from, self.is_stale = len(self._transforms), False
             self._has_new_traces = False
@@ -330,13 +331,17 @@ class Tuner:
         if self._plain is None and profile is not None:
             saved = sum(transform.saved_seconds() for transform in at_work)
             speeds_up = any(transform.speeds_up_passes for transform in at_work)
-            seconds = plain_pass_seconds(profile) if speeds_up else None
+            # A replay has one backward pass, whatever derivatives the loop takes.
+            seconds = plain_pass_seconds(profile) if speeds_up and not self._creates_graph else None
+            self.has_replay = seconds is not None or not speeds_up
             self._plain = saved, seconds and seconds / statistics.fmean(self._sizes.values())
 
     def gain(self, pass_seconds: float, size: float) -> float | None:
         if self._plain is None:
             is_idle = self._profile is not None and not any(t.is_on for t in self._transforms)
             return 0.0 if is_idle else None
+        if not self.has_replay:
+            return None
         saved, seconds_for_each = self._plain
         return saved + (0.0 if seconds_for_each is None else seconds_for_each * size - pass_seconds)
 

@@ -66,6 +66,7 @@ class BackwardPasses:
 
     def _reach(self, watched: _Pass, gradients: Sequence[Any]) -> None:
         if not self._reached:
+            self._stopwatch.end("loss")
             self._root = running_loss(watched.thread)
             self._creates_graph = torch.is_grad_enabled()
             self._pipeline.frozen.clear_flags()

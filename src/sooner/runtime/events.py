@@ -102,6 +102,8 @@ class StepTimes:
     size: int
     # How many training passes it had.
     count: int
+    # The part of `backward` before the gradient reached the model's output.
+    loss: float = 0.0
 
     @property
     def passes(self) -> float:

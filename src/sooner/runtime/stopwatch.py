@@ -9,7 +9,7 @@ import torch
 
 from sooner.runtime.events import StepTimes
 
-Phase = Literal["data", "forward", "backward", "optimizer", "overhead"]
+Phase = Literal["data", "forward", "loss", "backward", "optimizer", "overhead"]
 _SLOWEST = 4
 
 
@@ -50,10 +50,10 @@ class Stopwatch:
             phases = (
                 seconds["data"],
                 seconds["forward"],
-                seconds["backward"],
+                seconds["loss"] + seconds["backward"],
                 seconds["optimizer"],
             )
-            times = StepTimes(*phases, self._size, self._count)
+            times = StepTimes(*phases, self._size, self._count, seconds["loss"])
             self.slowest = heapq.nlargest(_SLOWEST, [*self.slowest, times], lambda t: t.passes)
         self._waits = False
         self.restart()

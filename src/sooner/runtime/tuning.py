@@ -16,6 +16,8 @@ class Tuning(Protocol):
     hook_tables: list[Any]
     # Set when a transform has stood aside, so that the end of the update must be watched.
     is_stale: bool
+    # False once `measure_plain` has found that no replay can stand in for the plain passes.
+    has_replay: bool
     # Each is called once, after the first backward pass through a pass that was recorded or traced.
     on_first_backward: list[Callable[[Context, Trace, Backward], None]]
 
