@@ -35,6 +35,7 @@ from benchmarks.fine_tuning.counts import multiplications, products
 from sooner.methods import Attention, Compile, DeadRows, FrozenWeights
 from sooner.profile.pytree import tensors_in
 from sooner.profile.trace import nodes_behind
+from sooner.transforms import dead_rows
 from sooner.transforms.folding import sweep
 from sooner.transforms.stand_in import StandIn
 
@@ -433,6 +434,30 @@ def test_the_report_says_why_a_model_runs_plain():
     loop = Loop(Transformer(), DeadRows())
     loop.step(0)
     assert loop.detail == "the model's blocks are too small to repay it"
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_quantized_layer_counts_towards_the_size_of_its_block(is_quantized, monkeypatch):
+    class Quantized(nn.Linear):
+        def forward(self, x):  # like a quantized layer's, no operator of it is a known product
+            return (x[..., None, :] * self.weight).sum(-1)
+
+    model, layer = Transformer(), Quantized if is_quantized else nn.Linear
+    for block in model.layers:
+        block.wide = nn.Sequential(layer(WIDTH, 4096, False), layer(4096, WIDTH, False))
+    torch.manual_seed(0)
+    work = padded_batch()[0].numel() * 2 * WIDTH * 4096
+    monkeypatch.setitem(dead_rows._OVERHEAD, "cpu", work / 8)
+    loop = Loop(model, DeadRows())
+    loop.step(0)
+    assert loop.detail == "2 blocks"
+
+
+def test_the_report_says_why_only_the_head_is_left_to_wait(monkeypatch):
+    monkeypatch.setitem(dead_rows._LEAST_LOGITS, "cpu", 1)
+    loop = Loop(Transformer(), DeadRows())
+    loop.step(0)
+    assert loop.detail == "the head alone, since the model's blocks are too small to repay it"
 
 
 HEADS = {

@@ -21,6 +21,7 @@ from sooner.transforms.folding import (
     attention_blocks,
     feeds_custom_code,
     wide_heads,
+    work_in,
 )
 
 # Folding one block takes about as long as so many multiplications of its forward pass do, with
@@ -52,10 +53,10 @@ class DeadRows(Transform):
         self._device, self._groups = profile.device, attention_blocks(model, profile.trace)
         least_logits = _LEAST_LOGITS[kind] if self.use == AUTO else 1
         heads = [] if self.context.is_sharded else wide_heads(profile, least_logits)
-        reason = self._reason_against_blocks(profile)
+        reason, has_blocks = self._reason_against_blocks(profile), bool(self._groups)
         self._groups, self._heads = [] if reason else self._groups, heads
         if reason and not heads:
-            return self.off(reason)
+            return self.off(reason if has_blocks else f"{reason}, and no wide head")
         names = [name for group in self._groups for name in group]
         blocks = set(map(model.get_submodule, names))
         weights = sum(weight.nbytes for block in blocks for weight in block.parameters())
@@ -66,23 +67,19 @@ class DeadRows(Transform):
         if self.context.is_sharded and weights > self._room:
             self._reason_for_padding = "a copy of the gathered weights would not fit"
         parts = [f"{len(names)} blocks"] * bool(names) + ["the head"] * bool(heads)
-        return Choice(True, " and ".join(parts), (*names, *heads))
+        detail = " and ".join(parts) + f" alone, since {reason}" * bool(reason)
+        return Choice(True, detail, (*names, *heads))
 
     def _reason_against_blocks(self, profile: Profile) -> str | None:
         has_tokens = any(op.name == "embedding" and op.from_input for op in profile.trace.ops)
         if not self._groups:
-            return "the model has no block with attention, and no wide head"
+            return "the model has no block with attention"
         if self._least_saving is None:
             return None
         if not has_tokens and sum(tensor.ndim > 1 for tensor in profile.inputs.tensors) < 2:
             return "the model gets neither tokens nor a mask"
         blocks = {profile.model.get_submodule(name) for group in self._groups for name in group}
-        work = sum(
-            product.multiplications
-            for op, product in profile.products.items()
-            if any(call.module in blocks for call in op.call.stack)
-        )
-        is_large = work > 4 * self._least_saving * len(blocks)
+        is_large = work_in(profile, blocks) > 4 * self._least_saving * len(blocks)
         return None if is_large or self.resumed else "the model's blocks are too small to repay it"
 
     def apply(self, choice: Choice) -> None:

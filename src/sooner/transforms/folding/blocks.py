@@ -53,6 +53,19 @@ def _candidates(
             yield from _candidates(child, called, attending, embedding, must_be_listed)
 
 
+def work_in(profile: Profile, blocks: Collection[nn.Module]) -> int:
+    """The multiplications of the blocks' forward pass."""
+    inner = {call for call in profile.trace.calls if any(c.module in blocks for c in call.stack)}
+    seen = {op: own.multiplications for op, own in profile.products.items() if op.call in inner}
+    # A quantized layer has its product in a function of its own, which the profile cannot read.
+    hidden = inner - {op.call for op in seen}
+    return sum(seen.values()) + sum(
+        call.outputs[0].size * call.module.in_features
+        for call in hidden
+        if isinstance(call.module, nn.Linear) and call.outputs
+    )
+
+
 def wide_heads(profile: Profile, least_size: int) -> list[str]:
     """Linear layers with many classes, whose result goes into no further product."""
     model, trace, products = profile.model, profile.trace, profile.products
