@@ -11,7 +11,7 @@ from sooner.runtime.method import Method
 # above those that were measured, and Muon's lead fades between these two lengths.
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
-_WITH_SOAP = 0.7
+_WITH_SOAP = 0.8
 # On text, much of the gain comes from how embeddings and positions start.
 _INITIALISED_LANGUAGE_MODEL, _OTHER_LANGUAGE_MODEL = 0.5, 0.8
 # A longer plain run has had the time to fit its head.
