@@ -72,7 +72,11 @@ TABLES: dict[str, tuple[Any, ...]] = {
         partial(convergence.at_equal_steps, convergence.HELD_OUT),
         "convergence",
     ),
-    "advised steps": (partial(convergence.at_advised_steps, KINDS), "convergence"),
+    "advised steps": (
+        partial(convergence.at_advised_steps, KINDS),
+        "convergence",
+        "convergence-avx2",
+    ),
     "fine-tuning, safe": (fine_tuning.safe, "fine-tuning"),
     "fine-tuning, fast": (fine_tuning.fast, "fine-tuning"),
     "fine-tuning, arithmetic": (fine_tuning.saving_less, "fine-tuning-one-thread"),

@@ -193,8 +193,9 @@ def test_evaluation_and_copies_between_steps_change_nothing(recipe):
         assert not any({"forward", "__getstate__"} & vars(m).keys() for m in clone.modules())
         loop.model.eval()
         with torch.no_grad():
-            # oneDNN also acts in evaluation, and sums in another order.
-            same = torch.testing.assert_close if recipe == "onednn" else assert_same
+            # These also act in evaluation, and sum in another order than the plain clone does.
+            reorders = recipe == "onednn" or "channels_last" in loop.run.applied
+            same = torch.testing.assert_close if reorders else assert_same
             same(loop.model(x), clone.eval()(x))
         loop.model(x)  # evaluation by someone who forgot no_grad
         loop.model.train()

@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 from sooner.cli import main
+from sooner.comparing.trials import Trial
+from sooner.demo import race
 from sooner.demo.data import DataError, load
 
 
@@ -42,6 +44,18 @@ def test_the_demo_runs_on_the_shipped_digits(tmp_path, capsys):
     )
     with Image.open(tmp_path / "plot.png") as plot:
         assert plot.width > 500
+
+
+@pytest.mark.parametrize(("score", "ratio"), [(89.5, 2.0), (74.0, None)])
+def test_the_demo_claims_no_gain_for_a_worse_score(score, ratio, monkeypatch):
+    def run(self, name, recipe, steps, seed, reserve):
+        is_boosted = name == "boosted"
+        return Trial(name, steps, seed, score if is_boosted else 90.0, 5.0 if is_boosted else 10.0)
+
+    monkeypatch.setattr(race.Ledger, "run", run)
+    boosted = race._race(load(None), 60, "fast").arms[1]
+    assert boosted.gain == ratio
+    assert ("score not reached" in boosted.outcome) == (ratio is None)
 
 
 def test_a_folder_name_is_shown_as_text(tmp_path, capsys):

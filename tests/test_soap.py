@@ -112,7 +112,7 @@ def test_fast_chooses_it_by_its_cost_and_safe_foresees_that(options, reason):
         train(model, optimizer, 3, **options)
         reports.append(" ".join(run.report().split()))
     assert run.applied == ([] if reason else ["soap"])
-    assert (reason or "try 70% of your usual steps") in reports[1]
+    assert (reason or "try 80% of your usual steps") in reports[1]
     assert ('"fast" would act' in reports[0]) == (reason is None)
 
 

@@ -24,6 +24,8 @@ _MOST_IMAGES = 10_000
 _EVALUATIONS = 8
 # With this share of the steps, level "fast" matched the benchmarks' ResNet, which trains alike.
 _SHARE_OF_STEPS = 0.65
+# In points of accuracy: about what two seeds differ by.
+_MARGIN = 1.0
 
 
 def _task(data: Dataset, boost: Booster, steps: int, seed: int) -> float:
@@ -79,17 +81,20 @@ def _race(data: Dataset, steps: int, level: str) -> Comparison:
         boosted = run("boosted", {"level": level}, share * steps)
         gain = plain.seconds / boosted.seconds
         short = run(EQUAL_TIME, PLAIN_RECIPE, steps / gain)
+    has_reached = boosted.score >= plain.score - _MARGIN
+    label = f"level {level!r}" + ", score not reached" * (not has_reached)
     comparison.arms = [
         Arm(trial.recipe, outcome, trial.steps, trial.seconds, trial.score, ratio)
         for trial, outcome, ratio in (
             (plain, "the reference", 1.0),
-            (boosted, f"level {level!r}", gain),
+            (boosted, label, gain if has_reached else None),
             (short, "plain, in the time of boosted", None),
         )
     ]
     comparison.verdict = (
         "Scores are test accuracy in percent, from one seed. Sooner is the ratio of the times, "
-        "which include autotuning and leave out evaluation."
+        "which include autotuning and leave out evaluation. A run gets one only if its score is "
+        f"within {_MARGIN:g} point of plain's."
     )
     comparison.notes = ["For a verdict on your own model, see `sooner compare --help`."]
     return comparison
