@@ -152,6 +152,15 @@ def test_the_plan_acts_inside_checkpoints(with_example):
     assert loop.train(x, 3).applied == ["bfloat16", "attention"]
 
 
+@pytest.mark.parametrize(
+    ("p", "length", "is_applied"), [(0.1, 128, True), (0.0, 128, False), (0.1, 8, False)]
+)
+def test_large_float32_attention_with_dropout_runs_as_products(p, length, is_applied):
+    model = nn.TransformerEncoderLayer(8, 2, 8, p, batch_first=True)
+    loop = Loop(model, m.Attention()).train(torch.randn(2, length, 8), 3)
+    assert loop.applied == ["attention"] * is_applied
+
+
 def test_a_run_in_which_nothing_applies_is_bit_identical_to_the_plain_one():
     results = []
     for boosted in (False, True):

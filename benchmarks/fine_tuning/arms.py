@@ -19,7 +19,7 @@ EXPERTS = ("padded", "grouped", "flattened", "fused-attention")
 # These get autocast and a fused optimizer, and otherwise run as their makers ship them.
 PEERS = ("padding-free", "unsloth")
 ARMS = ("plain", *EXPERTS, *PEERS, *LEVELS)
-_torch_dropout = F.dropout
+_torch_dropout, _torch_attention = F.dropout, F.scaled_dot_product_attention
 
 
 class Recipe(NamedTuple):
@@ -39,13 +39,19 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return (dropout if is_large else _torch_dropout)(input, p, training, inplace)
 
 
+def _float32_attention(*tensors: Tensor, dropout_p: float = 0.0, **options: Any) -> Tensor:
+    attend = matmul_attention if dropout_p else _torch_attention
+    return attend(*tensors, dropout_p=dropout_p, **options)
+
+
 def _tune_cpu(arm: str) -> None:
     """The expert calls the kernels that "safe" would pick, with no wrapper around them."""
     for threshold, size in ((-3, 1 << 30), (-1, 2**31 - 1)):  # glibc's mmap and trim
         ctypes.CDLL(None).mallopt(threshold, size)
     F.dropout = _dropout
-    if is_lowered(arm, "cpu") and arm != "fused-attention":
-        F.scaled_dot_product_attention = matmul_attention
+    if arm != "fused-attention":
+        lowered = is_lowered(arm, "cpu")
+        F.scaled_dot_product_attention = matmul_attention if lowered else _float32_attention
 
 
 def set_up(workload: Workload, recipe: Recipe, device: str) -> tuple[nn.Module, Any]:

@@ -213,7 +213,8 @@ class Recorder(TorchFunctionMode):
             source.users.append(op)
             if source.parameter is not None:
                 self._note_use(source.parameter)
-        if is_random := draws_random_numbers(name, *arguments):
+        op.is_random = is_random = draws_random_numbers(name, *arguments)
+        if is_random:
             self.trace.stochastic.add(call.module)
         is_index = all(map(_is_index, results)) and any(map(_is_activation, op.inputs))
         if is_index or "c10d" in library:

@@ -54,6 +54,7 @@ class Op:
     is_custom: bool = False
     # Whether its result shares the memory of an operand, as a view does.
     is_alias: bool = False
+    is_random: bool = False
     # Whether the pass returns its result, and whether other code holds on to it.
     is_output: bool = False
     is_kept: bool = False

@@ -13,8 +13,10 @@ from sooner._versions import open_multi_head_attention
 from sooner.functional import matmul_attention
 from sooner.profile.products import ATTENTION
 from sooner.profile.profile import Profile
+from sooner.profile.trace import Op
 from sooner.runtime.wrappers import TRAINING_MODE
 from sooner.transforms.base import Choice, Transform
+from sooner.transforms.dropout import LEAST_ELEMENTS
 
 _CUDA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -98,8 +100,8 @@ class Attention(Transform):
             return self.off(f"the {kernel} kernel needs a CUDA device")
         if kernel is None and device != "cpu":
             return self.off("on a GPU, torch picks the kernel well")
-        if self.must_pay and not _is_lowered(profile):
-            return self.off("in float32, torch's own kernel is as fast and needs less memory")
+        if self.must_pay and not any(_is_slow(op, profile) for op in profile.products):
+            return self.off("in float32, torch's own kernel is as fast here")
         kernel = kernel or "matmul"
         return Choice(kernel, f"the {kernel} kernel", profile.names_of(callers))
 
@@ -112,5 +114,9 @@ class Attention(Transform):
             return forward(*args, **kwargs)
 
 
-def _is_lowered(profile: Profile) -> bool:
-    return any(op.name == ATTENTION and profile.runs_in_16_bits(op) for op in profile.products)
+def _is_slow(op: Op, profile: Profile) -> bool:
+    """With dropout, torch leaves its fused kernel and draws a 64-bit number for each score."""
+    if op.name != ATTENTION:
+        return False
+    scores = profile.products[op].multiplications // (2 * op.shape[-1])
+    return profile.runs_in_16_bits(op) or (op.is_random and scores >= LEAST_ELEMENTS)

@@ -16,7 +16,7 @@ from sooner.runtime.wrappers import ANY_MODE
 from sooner.transforms.base import Choice, Transform
 
 # Below this many elements, setting up a generator costs more than it saves.
-_LEAST_ELEMENTS = 1 << 15
+LEAST_ELEMENTS = 1 << 15
 
 
 class Dropout(Transform):
@@ -31,7 +31,7 @@ class Dropout(Transform):
 
     def reopen(self) -> None:
         super().reopen()
-        self._least_elements = _LEAST_ELEMENTS if self.use == AUTO else 1
+        self._least_elements = LEAST_ELEMENTS if self.use == AUTO else 1
         if self.applied is not False and not self._refusal():
             for module in filter(_is_dropout, self.context.model.modules()):
                 self._take_over(module)
