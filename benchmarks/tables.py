@@ -46,6 +46,8 @@ _SUITES = {
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),
 }
+# A task's runs are all in one of the two.
+_HEADLINE = "headline", "headline-avx2"
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
@@ -54,10 +56,10 @@ TABLES: dict[str, tuple[Any, ...]] = {
         for record, suites in _SUITES.items()
         for suite in suites
     },
-    "gains": (headline_tables.gains, "headline", "fine-tuning"),
-    "safe": (safe.summary, "headline"),
-    "headline": (headline_tables.all_arms, "headline"),
-    "advice": (headline_tables.at_advised_steps, "headline"),
+    "gains": (headline_tables.gains, *_HEADLINE, "fine-tuning-avx2"),
+    "safe": (safe.summary, *_HEADLINE),
+    "headline": (headline_tables.all_arms, *_HEADLINE),
+    "advice": (headline_tables.at_advised_steps, *_HEADLINE),
     "compilation": (compilation.summary, "compilation-epyc"),
     "loader": (jpegs.summary, "loader"),
     "public scripts": (public.summary, "public-scripts"),
@@ -77,8 +79,10 @@ TABLES: dict[str, tuple[Any, ...]] = {
         "convergence",
         "convergence-avx2",
     ),
-    "fine-tuning, safe": (fine_tuning.safe, "fine-tuning"),
-    "fine-tuning, fast": (fine_tuning.fast, "fine-tuning"),
+    "fine-tuning, safe": (fine_tuning.safe, "fine-tuning-avx2"),
+    "fine-tuning, fast": (fine_tuning.fast, "fine-tuning-avx2"),
+    "fine-tuning, safe in bfloat16": (fine_tuning.safe, "fine-tuning"),
+    "fine-tuning, fast in bfloat16": (fine_tuning.fast, "fine-tuning"),
     "fine-tuning, arithmetic": (fine_tuning.saving_less, "fine-tuning-one-thread"),
 }
 
