@@ -7,15 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import zoo
 from benchmarks.convergence import KINDS
 from benchmarks.convergence import tables as convergence
 from benchmarks.costs import compilation
 from benchmarks.fault_tolerance import failures
 from benchmarks.fine_tuning import tables as fine_tuning
 from benchmarks.harness import Options, Results
-from benchmarks.quality import headline_tables, safe
-from benchmarks.scripts import advice, comparisons, costs, jpegs, public
+from benchmarks.quality import headline_tables
+from benchmarks.scripts import advice, costs, jpegs, public
 from benchmarks.suites import run_suite
 
 ROOT = Path(__file__).parents[1]
@@ -40,14 +39,11 @@ def _printed_by(suite: str, measurements: dict[str, Any]) -> str:
 
 
 _SUITES = {
-    "freezing": ("freezing",),
-    "epyc-bfloat16": ("traffic", "merge", "large_batch", "dim_reduce"),
+    "epyc-bfloat16": ("merge", "large_batch", "dim_reduce"),
     "autotuning": ("autotuning",),
     "fault-tolerance": ("lost_node",),
     "overhead": ("overhead",),
 }
-# A task's runs are all in one of the two.
-_HEADLINE = "headline", "headline-avx2"
 _TUNED_ON = [name for name in KINDS if name not in convergence.HELD_OUT]
 # By a table's name: what makes it, and the records whose measurements that gets. A later one wins.
 TABLES: dict[str, tuple[Any, ...]] = {
@@ -56,19 +52,16 @@ TABLES: dict[str, tuple[Any, ...]] = {
         for record, suites in _SUITES.items()
         for suite in suites
     },
-    "gains": (headline_tables.gains, *_HEADLINE, "fine-tuning-avx2"),
-    "safe": (safe.summary, *_HEADLINE),
-    "headline": (headline_tables.all_arms, *_HEADLINE),
-    "advice": (headline_tables.at_advised_steps, *_HEADLINE),
+    "gains": (headline_tables.gains, "headline-avx2", "fine-tuning-avx2"),
+    "headline": (headline_tables.all_arms, "headline-avx2"),
+    "gains in bfloat16": (headline_tables.gains, "headline"),
     "compilation": (compilation.summary, "compilation-epyc"),
     "loader": (jpegs.summary, "loader"),
     "public scripts": (public.summary, "public-scripts"),
     "costs of sooner run": (costs.summary, "script-costs"),
     "measured advice": (advice.summary, "script-advice"),
-    "comparing scripts": (comparisons.summary, "script-comparisons"),
     "soak": (failures.soak_summary, "chaos-soak"),
     "failures": (failures.summary, "fault-tolerance"),
-    "zoo": (zoo.summary, "zoo"),
     "convergence": (partial(convergence.at_equal_steps, _TUNED_ON), "convergence"),
     "held-out convergence": (
         partial(convergence.at_equal_steps, convergence.HELD_OUT),
@@ -81,9 +74,6 @@ TABLES: dict[str, tuple[Any, ...]] = {
     ),
     "fine-tuning, safe": (fine_tuning.safe, "fine-tuning-avx2"),
     "fine-tuning, fast": (fine_tuning.fast, "fine-tuning-avx2"),
-    "fine-tuning, safe in bfloat16": (fine_tuning.safe, "fine-tuning"),
-    "fine-tuning, fast in bfloat16": (fine_tuning.fast, "fine-tuning"),
-    "fine-tuning, arithmetic": (fine_tuning.saving_less, "fine-tuning-one-thread"),
 }
 
 

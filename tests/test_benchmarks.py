@@ -43,17 +43,21 @@ def test_a_run_that_misses_the_score_gets_no_ratio(task, score, is_reached):
 
 
 @pytest.mark.parametrize(
-    ("score", "verdict"), [(1.9, "Reached"), (2.15, "Within the noise"), (2.3, "**Missed**")]
+    ("fast", "advised", "shown"),
+    [(1.9, 1.7, "**4.00×**"), (2.1, 1.7, "**2.00×**"), (2.1, 1.9, "Score not reached")],
 )
-def test_the_advised_length_is_judged_by_its_own_runs(score, verdict):
-    def run(steps, test):
-        return {"steps": steps, "seconds": 1.0, "test": test, "peak_mib": 1}
+def test_the_headline_is_the_shorter_run_that_reaches_the_experts_score_on_its_own_seeds(
+    fast, advised, shown
+):
+    def run(seconds, test):
+        return {"steps": 10, "seconds": seconds, "test": test, "peak_mib": 1}
 
-    measurements = {"advice/gpt": 7}
-    for seed, expert in enumerate((1.8, 2.0, 2.2)):
-        measurements[f"headline/gpt/seed {seed}"] = {"expert": run(10, expert), "fast": run(4, 1)}
-        measurements[f"headline/gpt/advised/seed {seed}"] = {"advised": run(7, score)}
-    assert headline_tables.at_advised_steps(measurements).endswith(f" | {verdict} |")
+    measurements = {
+        f"headline/gpt/seed {seed}": {"expert": run(8, expert), "fast": run(2, fast)}
+        for seed, expert in enumerate((1.8, 2.0, 2.2))
+    }
+    measurements["headline/gpt/seed 0"]["advised"] = run(4, advised)
+    assert headline_tables.gains(measurements).splitlines()[-1].split(" | ")[2] == shown
 
 
 def test_the_marked_tables_are_those_of_the_records():

@@ -55,4 +55,4 @@ def test_the_suite_fails_if_a_level_makes_a_loop_worse(harm, tmp_path, monkeypat
 
     monkeypatch.setitem(KINDS, "vae", dataclasses.replace(KINDS["vae"], train=train))
     assert main(["vae", "--out", str(tmp_path / "results.json")]) == bool(harm)
-    assert ("| worse |" in capsys.readouterr().out) == bool(harm)
+    assert (", worse |" in capsys.readouterr().out) == bool(harm)

@@ -1,6 +1,7 @@
 """Runs the convergence suite and prints its tables. Fails unless each level is shown harmless."""
 
 import argparse
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -39,7 +40,7 @@ def main(words: list[str] | None = None) -> int:
         for make in (tables.at_equal_steps, tables.at_advised_steps)
     )
     print(f"\n{text}\n\nSaved in {results.path}")
-    return any(f"| {verdict} |" in text for verdict in (arms.WORSE, arms.NOT_SHOWN))
+    return not {arms.WORSE, arms.NOT_SHOWN}.isdisjoint(map(str.strip, re.split("[|,]", text)))
 
 
 if __name__ == "__main__":

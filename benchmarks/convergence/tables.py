@@ -45,20 +45,26 @@ def _verdict(name: str, runs: Runs, reference: Runs) -> str:
 def _row(name: str, measurements: dict[str, Any]) -> list[str]:
     kind = KINDS[name]
     plain, safe, fast = (_runs(name, arm, measurements) for arm in arms.ARMS)
+    differs = _scores(fast) != _scores(safe)
     return [
         kind.title,
         f"{kind.metric} {'↑' if kind.goal == 'max' else '↓'}",
-        *map(_spread, (plain, safe, fast)),
-        f"{sum('bfloat16' in run['applied'] for run in safe)} of {kind.seeds}",
-        _verdict(name, safe, plain),
-        _verdict(name, fast, safe),
-        ", ".join(_applied(fast)).replace("_", " ") or "nothing",
+        str(kind.seeds),
+        _spread(plain),
+        f"{_spread(safe)}, {_verdict(name, safe, plain)}",
+        f"{_spread(fast)}, {_verdict(name, fast, safe)}" if differs else "",
     ]
 
 
 def at_equal_steps(names: Iterable[str], measurements: dict[str, Any]) -> str:
-    headings = ["Loop", "Score", "Plain", '"safe"', '"fast"', "Seeds in bfloat16"]
-    headings += ['"safe" against plain', '"fast" against "safe"', '"fast" applied']
+    headings = [
+        "Loop",
+        "Score",
+        "Seeds",
+        "Plain",
+        '"safe", against plain',
+        '"fast", against "safe"',
+    ]
     return table(headings, [_row(name, measurements) for name in names])
 
 

@@ -11,6 +11,7 @@ from benchmarks.fine_tuning.workloads import Workload, lora_by_unsloth
 from sooner.functional import matmul_attention
 from sooner.functional.dropout import dropout
 from sooner.hardware.devices import has_native_bfloat16
+from sooner.transforms.dropout import LEAST_ELEMENTS
 
 # "lowered-safe" boosts a loop that has autocast, and that loads frozen weights in 16 bits.
 LEVELS = {"safe": "safe", "lowered-safe": "safe", "fast": "fast"}
@@ -35,7 +36,7 @@ def is_lowered(arm: str, device: str) -> bool:
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    is_large = training and 0 < p < 1 and input.numel() >= 1 << 15
+    is_large = training and 0 < p < 1 and input.numel() >= LEAST_ELEMENTS
     return (dropout if is_large else _torch_dropout)(input, p, training, inplace)
 
 

@@ -4,7 +4,6 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.fine_tuning import exactness
 from benchmarks.fine_tuning.arms import EXPERTS, Recipe
 from benchmarks.fine_tuning.workloads import WORKLOADS
 from benchmarks.harness import table
@@ -80,12 +79,11 @@ def _reaches(name: str, ours: list[Run], experts: list[Run]) -> bool:
 def safe(measurements: dict[str, Any]) -> str:
     rows = []
     for name, title in _TITLES.items():
-        for arm, label in (("safe", title), ("lowered-safe", "The same, in a 16-bit loop")):
-            for steps, (ours, experts) in _races(measurements, name, arm).items():
-                memory = mean_of(ours, "peak_mib") / mean_of(experts, "peak_mib")
-                cells = [label, steps, len(ours), f"{mean_of(experts, 'seconds'):.0f} s"]
-                cells += [f"**{_gain(ours, experts)}**", f"{_step(experts) / _step(ours):.2f}×"]
-                rows.append([*cells, f"{memory:.2f}×", _score(name, experts), _score(name, ours)])
+        for steps, (ours, experts) in _races(measurements, name, "safe").items():
+            memory = mean_of(ours, "peak_mib") / mean_of(experts, "peak_mib")
+            cells = [title, steps, len(ours), f"{mean_of(experts, 'seconds'):.0f} s"]
+            cells += [f"**{_gain(ours, experts)}**", f"{_step(experts) / _step(ours):.2f}×"]
+            rows.append([*cells, f"{memory:.2f}×", _score(name, experts), _score(name, ours)])
     headings = ["Workload", "Steps", "Seeds", "Expert", "Gain", "Gain of later steps"]
     return table([*headings, "Peak memory", "Expert's score", 'Score of "safe"'], rows)
 
@@ -106,15 +104,6 @@ def fast(measurements: dict[str, Any]) -> str:
     )
 
 
-def saving_less(measurements: dict[str, Any]) -> str:
-    rows = []
-    for name in (*exactness.ZOO, *exactness.OTHERS):
-        seen = [measurements[f"exactness/{name}/{side}"] for side in exactness.SIDES]
-        if any(own["arithmetic"] > own["live"] + exactness.SLACK for own in seen):
-            rows.append([name.partition(" (")[0], *(f"{own['arithmetic']:.0%}" for own in seen)])
-    return table(["Model", "Arithmetic left, with right padding", "With left padding"], rows)
-
-
 def headline_rows(measurements: dict[str, Any]) -> list[list[Any]]:
     """For the README, with the shortest run of "fast" that reaches the expert's score."""
 
@@ -123,7 +112,9 @@ def headline_rows(measurements: dict[str, Any]) -> list[list[Any]]:
 
     rows = []
     for name in ("minilm", "lora"):
-        ((safe, experts),) = _races(measurements, name, "safe").values()
+        if not (races := _races(measurements, name, "safe")):
+            continue
+        ((safe, experts),) = races.values()
         gain_of_safe = f"{gain(safe, experts):.2f}×"
         plain = next(iter(_races(measurements, name, "plain").values()), None)
         fast = over_plain = score = NOT_RUN

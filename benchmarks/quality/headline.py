@@ -14,7 +14,7 @@ from benchmarks.arms import (
     usual_expert,
 )
 from benchmarks.harness import Options, Results, in_new_process
-from benchmarks.quality.headline_tables import ADVISED, all_arms, at_advised_steps, baseline_seconds
+from benchmarks.quality.headline_tables import ADVISED, all_arms, baseline_seconds
 from benchmarks.quality.whole_runs import best_rate, matching_length, train
 from benchmarks.tasks import TASKS
 from sooner.comparing.recipes import EQUAL_TIME
@@ -116,17 +116,16 @@ class _Row:
         if self.name == "resnet":
             others["O1"] = Arm(boost=SAFE_O1)
         once = {k: (arm, self.steps) for k, arm in others.items() if k in self.options.arms}
+        if ADVISED in self.options.arms and arms["fast"][1] != advised:
+            once[ADVISED] = FAST, advised
         for seed in self.options.seeds:
             is_first = seed == self.options.seeds[0]
             runs = self._train(f"seed {seed}", {**once, **arms} if is_first else arms, seed)
             share_of_time = runs["fast"]["seconds"] / baseline_seconds(runs)
-            extras = self.options.arms if is_first else ()
             # Without a gain, there is no claim to check.
-            if EQUAL_TIME in extras and share_of_time < 1:
+            if is_first and EQUAL_TIME in self.options.arms and share_of_time < 1:
                 steps = max(2, round(share_of_time * self.steps))
                 self._train(f"{EQUAL_TIME}/seed {seed}", {EQUAL_TIME: (self.expert, steps)}, seed)
-            if ADVISED in extras and runs["fast"]["steps"] != advised:
-                self._train(f"{ADVISED}/seed {seed}", {ADVISED: (FAST, advised)}, seed)
 
     def _train(self, key: str, arms: dict[str, tuple[Arm, int]], seed: int) -> dict[str, Any]:
         key = f"headline/{self.name}/{key}"
@@ -136,4 +135,4 @@ class _Row:
 def run(results: Results, options: Options) -> str:
     for name in options.tasks:
         _Row(name, results, options).measure()
-    return "\n\n".join(make(results.measurements) for make in (all_arms, at_advised_steps))
+    return all_arms(results.measurements)

@@ -1,6 +1,5 @@
 """The manual's tables of time to quality, made of the headline suite's measurements."""
 
-import statistics
 from typing import Any
 
 from benchmarks.fine_tuning import tables as fine_tuning
@@ -28,22 +27,24 @@ TITLES = {
     "smollm2": "Fine-tuning SmolLM2-135M-Instruct",
 }
 _LABELS = {"plain": "Plain", "tuned": "Tuned", "expert": "Expert", "safe": '"safe"'}
-_LABELS |= {"fast": '**"fast"**', EQUAL_TIME: "Equal time", "O1": '"safe" with O1'}
+_LABELS |= {"fast": '**"fast"**', ADVISED: '"fast", as advised', EQUAL_TIME: "Equal time"}
+_LABELS |= {"O1": '"safe" with O1'}
 
 
 def baseline_seconds(runs: dict[str, Any]) -> float:
     """The seconds of the faster of tuned and expert."""
-    return min((runs[arm]["seconds"] for arm in ("tuned", "expert") if arm in runs), default=0.0)
+    return min(runs[arm]["seconds"] for arm in ("tuned", "expert") if arm in runs)
 
 
 def runs_of(name: str, measurements: dict[str, Any]) -> Runs:
-    """Each arm's final runs. Those that ran beside a baseline get their `gain` over it."""
+    """Each arm's final runs, each with its `gain` over the baseline of the same seed."""
     runs: Runs = {}
     for key, group in measurements.items():
         if key.startswith(f"headline/{name}/") and "/seed " in key:
+            race = measurements[f"headline/{name}/{key.rpartition('/')[2]}"]
             for label, result in group.items():
-                gain = baseline_seconds(group) / result["seconds"]
-                runs.setdefault(label, []).append({**result, "gain": gain})
+                gain = baseline_seconds(race) / result["seconds"]
+                runs.setdefault(label, []).append({**result, "seed": key.split()[-1], "gain": gain})
     return {label: runs[label] for label in {**_LABELS, **runs} if label in runs}
 
 
@@ -63,19 +64,17 @@ def _title(name: str) -> str:
     return TITLES[name] + " (held out)" * TASKS[name].is_held_out
 
 
-def _reference(arms: Runs) -> list[dict[str, Any]]:
-    """The runs whose score is to be reached: plain's, or the expert's where plain was not run."""
-    return arms.get("plain", arms["expert"])
-
-
-def _fast_reaches(name: str, arms: Runs, label: str = "fast") -> bool:
-    return reaches(arms[label], _reference(arms), "test", TASKS[name].takes_images)
+def _reaches(name: str, arms: Runs, label: str) -> bool:
+    """Whether its mean score is at least that of the expert on the same seeds."""
+    seeds = {run["seed"] for run in arms[label]}
+    experts = [run for run in arms["expert"] if run["seed"] in seeds]
+    return reaches(arms[label], experts, "test", TASKS[name].takes_images)
 
 
 def _gain(name: str, arms: Runs, label: str) -> str:
-    if label in ("fast", "O1") and not _fast_reaches(name, arms, label):
+    if label in ("fast", ADVISED, "O1") and not _reaches(name, arms, label):
         return NOT_REACHED
-    return "" if label == EQUAL_TIME else _spread(arms[label], "gain", 2)
+    return "" if label in ("expert", EQUAL_TIME) else _spread(arms[label], "gain", 2)
 
 
 def all_arms(measurements: dict[str, Any]) -> str:
@@ -90,50 +89,29 @@ def all_arms(measurements: dict[str, Any]) -> str:
         ]
         for name, arms in _measured(measurements).items()
         for label, runs in arms.items()
-        if label != ADVISED
     ]
     headings = ["Task", "Arm", "Seeds", "Steps", "Seconds", "Sooner than expert", "Test score"]
     return table([*headings, "Peak MiB"], rows)
 
 
-def _verdict(name: str, arms: Runs, label: str) -> str:
-    if _fast_reaches(name, arms, label):
-        return "Reached"
-    scores = [run["test"] for run in arms["expert"]]
-    noise = statistics.stdev(scores) if len(scores) > 1 else 0.0
-    shortfall = abs(mean_of(arms[label], "test") - mean_of(_reference(arms), "test"))
-    return "Within the noise" if shortfall <= noise else "**Missed**"
-
-
-def at_advised_steps(measurements: dict[str, Any]) -> str:
-    rows = []
-    for name, arms in _measured(measurements).items():
-        label = ADVISED if ADVISED in arms else "fast"
-        if (advised := arms[label][0]["steps"]) == measurements.get(f"advice/{name}"):
-            scores = [
-                _score(arms[arm], TASKS[name].takes_images) if arm in arms else NOT_RUN
-                for arm in ("plain", "expert", label)
-            ]
-            lengths = f"{arms['expert'][0]['steps']:,}", f"{advised:,}"
-            rows.append([_title(name), *lengths, *scores, _verdict(name, arms, label)])
-    headings = ["Task", "Usual steps", "Advised steps", "Plain", "Expert", '"fast", as advised']
-    return table([*headings, "The score is"], rows)
+def _gains_of(name: str, arms: Runs) -> list[Any]:
+    """With the shorter run of "fast" that reaches the score."""
+    reaching = [
+        label for label in ("fast", ADVISED) if label in arms and _reaches(name, arms, label)
+    ]
+    runs, fast, over_plain = arms[[*reaching, "fast"][0]], NOT_REACHED, ""
+    if reaching:
+        gain = mean_of(runs, "gain")
+        fast = f"**{gain:.2f}×**"
+        over_plain = f"{gain / mean_of(arms['plain'], 'gain'):.1f}×" if "plain" in arms else NOT_RUN
+    safe = f"{mean_of(arms['safe'], 'gain'):.2f}×" if "safe" in arms else NOT_RUN
+    scores = [_score(own, TASKS[name].takes_images) for own in (arms["expert"], runs)]
+    return [_title(name), len(runs), fast, over_plain, safe, *scores]
 
 
 def gains(measurements: dict[str, Any]) -> str:
-    """A row for each task, with the fine-tuning benchmark's below."""
-    rows = []
-    for name, arms in _measured(measurements).items():
-        fast, over_plain = NOT_REACHED, ""
-        if _fast_reaches(name, arms):
-            fast, over_plain = f"**{mean_of(arms['fast'], 'gain'):.2f}×**", NOT_RUN
-            if "plain" in arms:
-                over_plain = (
-                    f"{mean_of(arms['fast'], 'gain') / mean_of(arms['plain'], 'gain'):.1f}×"
-                )
-        safe = f"{mean_of(arms['safe'], 'gain'):.2f}×" if "safe" in arms else NOT_RUN
-        scores = [_score(arms[label], TASKS[name].takes_images) for label in ("expert", "fast")]
-        rows.append([_title(name), len(arms["fast"]), fast, over_plain, safe, *scores])
+    """A row for each task, with any of the fine-tuning benchmark's below."""
+    rows = [_gains_of(name, arms) for name, arms in _measured(measurements).items()]
     rows += fine_tuning.headline_rows(measurements)
     headings = ["Task", "Seeds", '"fast" over the expert', "Over plain", '"safe" over the expert']
     return table([*headings, "Expert's score", 'Score of "fast"'], rows)

@@ -1,4 +1,21 @@
-"""Ten public training scripts, plain and under `sooner run`. docs/run.md says what it needs."""
+"""Ten public training scripts, plain and under `sooner run`.
+
+Their own requirements must be installed. `--public` holds these folders:
+
+    folder                  from GitHub                        commit      score
+    keras                   keras-team/keras                   3422977a5e  loss
+    fastai                  fastai/fastai, its nbs/examples    5e8c07c4    loss
+    sentence-transformers   huggingface/sentence-transformers  cad21198    correlation
+    optuna-examples         optuna/optuna-examples             2e0b10b     best accuracy
+    stat453                 rasbt/stat453-deep-learning-ss21   2202699     accuracy in percent
+    accelerate              huggingface/accelerate             16cb6eb8    loss
+    pytorch-lightning       Lightning-AI/pytorch-lightning     7f0c3436cd  loss
+    makemore                karpathy/makemore                  988aa59     loss
+    minGPT                  karpathy/minGPT                    37baab7     training loss
+    torchdiffeq             rtqichen/torchdiffeq               657943a     accuracy
+
+Accelerate's script gets a small fresh Llama.
+"""
 
 import argparse
 import functools
@@ -133,7 +150,11 @@ def summary(measurements: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.scripts.public", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.scripts.public",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--public", type=Path, required=True, help="the scripts' repositories")
     parser.add_argument("--data", type=Path, required=True, help="holds banking77/ and gsm8k/")
     parser.add_argument("--work", type=Path, required=True, help="for inputs and outputs")

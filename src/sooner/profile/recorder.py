@@ -213,8 +213,8 @@ class Recorder(TorchFunctionMode):
             source.users.append(op)
             if source.parameter is not None:
                 self._note_use(source.parameter)
-        op.is_random = is_random = draws_random_numbers(name, *arguments)
-        if is_random:
+        op.is_random = draws_random_numbers(name, *arguments)
+        if op.is_random:
             self.trace.stochastic.add(call.module)
         is_index = all(map(_is_index, results)) and any(map(_is_activation, op.inputs))
         if is_index or "c10d" in library:
@@ -232,7 +232,7 @@ class Recorder(TorchFunctionMode):
             _zeroing(func) if "empty" in name else _writing(func) if name == "setitem" else func
         )
         has_gradients = torch.is_grad_enabled()
-        step = Step(op, function, template, reads, slots, has_gradients, autocast, is_random)
+        step = Step(op, function, template, reads, slots, has_gradients, autocast, op.is_random)
         self._tape.steps.append(step)
 
     def _slot_after(self, tensor: Tensor, op: Op) -> int:
