@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sooner
 from sooner import methods as m
+from sooner._versions import onednn_matmuls
+from sooner.functional.im2col import im2col_conv2d
 
 X = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -163,15 +165,33 @@ def test_a_convolution_as_a_product_equals_torchs(seed):
 @pytest.mark.parametrize(
     ("pixels", "seconds", "is_chosen"), [(2, 1, True), (2, 2, False), (8, 1, False)]
 )
-def test_it_is_chosen_for_few_pixels_if_it_is_quicker(pixels, seconds, is_chosen, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_it_is_chosen_for_few_pixels_if_it_is_quicker(
+    pixels, seconds, is_chosen, dtype, monkeypatch
+):
     def measure(device, ways, repeats):
         return {
             name: way() or {"conv2d": 2.0, "im2col": seconds}[name] for name, way in ways.items()
         }
 
+    def convolve(maps, *arguments):
+        seen.add(maps.dtype)
+        return im2col_conv2d(maps, *arguments)
+
+    seen, lowering = set(), m.Bfloat16(dtype == torch.bfloat16)
     monkeypatch.setattr("sooner.hardware.timings.measure", measure)
-    loop = Loop(nn.Conv2d(256, 256, 3, padding=1), m.Bfloat16(True), m.Im2col())
+    monkeypatch.setattr("sooner.transforms.im2col.im2col_conv2d", convolve)
+    loop = Loop(nn.Conv2d(256, 256, 3, padding=1), lowering, m.Im2col())
     assert ("im2col" in loop.train(torch.ones(5, 256, pixels, pixels), 1).applied) == is_chosen
+    assert seen == ({dtype} if pixels == 2 else set())  # it is timed in the pass's own precision
+
+
+def test_a_float32_convolution_does_not_become_a_product_that_may_round(monkeypatch):
+    monkeypatch.setattr("sooner.transforms.im2col._is_quicker", lambda profile, op: True)
+    loops = [Loop(nn.Conv2d(256, 256, 3, padding=1), m.Im2col()) for _ in range(2)]
+    assert "im2col" in loops[0].train(torch.ones(5, 256, 2, 2), 1).applied
+    with onednn_matmuls():
+        assert "im2col" not in loops[1].train(torch.ones(5, 256, 2, 2), 1).applied
 
 
 @pytest.mark.parametrize(("groups", "dtype"), [(16, torch.float32), (2, torch.bfloat16)])

@@ -14,6 +14,7 @@ from sooner.profile.profile import Profile
 from sooner.profile.trace import Op
 from sooner.runtime.wrappers import TRAINING_MODE
 from sooner.transforms.base import Choice, Transform
+from sooner.transforms.onednn import user_has_set_precision
 
 # With a smaller weight, the further operators cost more than they save.
 _LEAST_WEIGHTS = 1 << 19
@@ -31,9 +32,9 @@ class Im2col(Transform):
             return self.off("it is for a CPU")
         ops = [op for op in profile.products if op.name == "conv2d" and _is_simple(op.module)]
         if self.use == "auto":
-            ops = [op for op in ops if profile.runs_in_16_bits(op) and _is_heavy(profile, op)]
+            ops = [op for op in ops if _is_heavy(profile, op) and _rounds_alike(profile, op)]
         if not ops:
-            return self.off("no convolution in 16 bits has far more weights than pixels")
+            return self.off("no convolution has far more weights than pixels")
         if self.must_pay and not _is_quicker(profile, max(ops, key=lambda op: op.inputs[1].size)):
             return self.off("no gain: oneDNN's convolution is as fast here")
         names = profile.names_of(op.module for op in ops)
@@ -58,6 +59,12 @@ def _is_heavy(profile: Profile, op: Op) -> bool:
     return product.rows <= product.outputs and product.inner * product.outputs >= _LEAST_WEIGHTS
 
 
+def _rounds_alike(profile: Profile, op: Op) -> bool:
+    """A user may permit rounding in float32 matrix products, and not in convolutions."""
+    is_exact = op.dtype == torch.float32 and not user_has_set_precision()
+    return is_exact or profile.runs_in_16_bits(op)
+
+
 def _run(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if kwargs or type(args[0]) is not Tensor or args[0].dim() != 4:
         return forward(*args, **kwargs)
@@ -70,16 +77,19 @@ def _run(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any
 
 def _is_quicker(profile: Profile, op: Op) -> bool:
     layer: Any = op.module
+    is_lowered = profile.runs_in_16_bits(op)
+    dtype = torch.bfloat16 if is_lowered else torch.float32
     scratch = functools.cache(lambda: [torch.ones(s.shape, device="cpu") for s in op.inputs[:2]])
 
     def run(convolve: Callable[..., Tensor]) -> None:
         x, weight = (tensor.detach().requires_grad_() for tensor in scratch())
-        with torch.enable_grad(), torch.autocast("cpu", cache_enabled=False):
-            maps = x.to(torch.bfloat16, memory_format=torch.channels_last)
+        with torch.enable_grad(), torch.autocast("cpu", enabled=is_lowered, cache_enabled=False):
+            maps = x.to(dtype, memory_format=torch.channels_last)
             y = convolve(maps, weight, None, layer.stride, layer.padding)
             torch.autograd.grad(y, [x, weight], y.detach())
 
     ways: Any = {"conv2d": F.conv2d, "im2col": im2col_conv2d}
     ways = {name: functools.partial(run, convolve) for name, convolve in ways.items()}
-    seconds = time_operators(profile.device, ["im2col", layer.extra_repr(), op.shape], ways, 2)
+    key = ["im2col", layer.extra_repr(), op.shape, is_lowered]
+    seconds = time_operators(profile.device, key, ways, 2)
     return seconds is not None and seconds["conv2d"] > _LEAST_SPEED_UP * seconds["im2col"]

@@ -82,12 +82,16 @@ class OneDnn(Transform):
             self.wrap_passes(with_switch, [Kind.WITHOUT_GRADIENTS])
 
 
+def user_has_set_precision() -> bool:
+    return not SWITCH.is_held and not cpu_matmul_is_default()
+
+
 def _refusal(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "it is for a CPU"
     if torch.cuda.is_available():
         return "torch's setting for it would also round products on the GPU"
-    if not SWITCH.is_held and not cpu_matmul_is_default():
+    if user_has_set_precision():
         return "you have set the precision of float32 products yourself"
     return None
 
