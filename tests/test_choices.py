@@ -289,6 +289,23 @@ def test_the_advised_share_is_called_an_estimate_and_grows_with_the_run(
         assert words in loop.report
 
 
+@pytest.mark.parametrize("level", ["safe", "fast"])
+@pytest.mark.parametrize(("has_patches", "share"), [(True, "60%"), (False, "70%")])
+def test_a_vision_transformer_is_advised_fewer_steps_than_one_behind_convolutions(
+    has_patches, share, level
+):
+    stem = nn.Identity() if has_patches else nn.Conv2d(3, 3, 1)
+    model = nn.Sequential(stem, ViT(16, 2, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    lr_scheduler.LinearLR(optimizer)
+    run = sooner.boost(model, optimizer, level, total_steps=100)
+    for _ in range(3):
+        classify(model(SMOOTH)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert f"{share} of your usual steps" in run.summary()
+
+
 @pytest.mark.parametrize(("skip", "share"), [([], "50%"), (["initialisation"], "80%")])
 def test_a_language_model_is_advised_fewer_steps_with_its_initialisation(skip, share):
     loop = Loop(GPT(16, 2, 2), scheduled=True, total_steps=199, skip=skip)

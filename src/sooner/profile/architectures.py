@@ -23,6 +23,8 @@ class Architecture:
     has_norms: bool
     # Whether it looks its inputs up in an embedding.
     reads_tokens: bool
+    # Whether a single convolution reads its input, as one that cuts images into patches does.
+    reads_patches: bool
     # Whether its last layer gives a value for each pixel.
     is_dense: bool
     # Whether those pixels are its input's: so in a denoiser, but in neither half of a GAN.
@@ -33,6 +35,10 @@ class Architecture:
     @property
     def is_language_model(self) -> bool:
         return self.is_transformer and self.reads_tokens
+
+    @property
+    def is_vision_transformer(self) -> bool:
+        return self.is_transformer and self.reads_patches and not self.reads_tokens
 
     @classmethod
     def of(cls, trace: Trace) -> Self:
@@ -54,6 +60,7 @@ class Architecture:
             is_perceptron=is_feedforward and not attends and not convolves,
             has_norms=bool(norm_layers(trace)),
             reads_tokens=any(op.name == "embedding" and op.from_input for op in trace.ops),
+            reads_patches=sum(op.name == "conv2d" and op.from_input for op in trace.ops) == 1,
             is_dense=bool(sizes),
             keeps_image_size=not inputs.isdisjoint(sizes),
             flops=flops,

@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from sooner.methods.fewer_steps.muon import Muon
+from sooner.profile.architectures import Architecture
 from sooner.runtime.method import Method
 
 # A run that is too short loses quality, and one that is too long only time. So each share lies
 # above those that were measured, and Muon's lead fades between these two lengths.
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
-_WITH_SOAP = 0.8
+_WITH_SOAP, _VISION_TRANSFORMER = 0.8, 0.6
 # On text, much of the gain comes from how embeddings and positions start.
 _INITIALISED_LANGUAGE_MODEL, _OTHER_LANGUAGE_MODEL = 0.5, 0.8
 # A longer plain run has had the time to fit its head.
@@ -23,6 +24,7 @@ def share_of_usual_steps(
     updates: float | None,
     muon_interval: int = 1,
     is_language_model: bool = False,
+    is_vision_transformer: bool = False,
 ) -> float:
     """An estimate of how long a run with these methods must be to match a plain one."""
     if "solved_head" in applied:
@@ -36,7 +38,9 @@ def share_of_usual_steps(
         return _OTHERWISE
     is_cheaper = "resizing" in applied or "progressive_freezing" in applied
     share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
-    if is_language_model:
+    if is_vision_transformer:
+        share = _VISION_TRANSFORMER
+    elif is_language_model:
         is_initialised = "initialisation" in applied
         share = _INITIALISED_LANGUAGE_MODEL if is_initialised else _OTHER_LANGUAGE_MODEL
     length = min(max(updates or _LONG_RUN, _SHORT_RUN), _LONG_RUN)
@@ -44,14 +48,18 @@ def share_of_usual_steps(
     return math.ceil(round(20 * (share + faded * (_OTHERWISE - share)), 6)) / 20
 
 
-def facts_of_muon(methods: Sequence[Method]) -> dict[str, Any]:
+def facts_of(model: Architecture | None, muon_interval: int) -> dict[str, Any]:
     """The last arguments of `share_of_usual_steps`."""
+    return {
+        "muon_interval": muon_interval,
+        "is_language_model": model is not None and model.is_language_model,
+        "is_vision_transformer": model is not None and model.is_vision_transformer,
+    }
+
+
+def facts_of_muon(methods: Sequence[Method]) -> dict[str, Any]:
     muon = next((method for method in methods if isinstance(method, Muon)), None)
-    if muon is None:
-        return {}
-    model = muon.architecture
-    is_language_model = model is not None and model.is_language_model
-    return {"muon_interval": muon.interval, "is_language_model": is_language_model}
+    return {} if muon is None else facts_of(muon.architecture, muon.interval)
 
 
 def advice_on_steps(methods: Sequence[Method]) -> list[str]:

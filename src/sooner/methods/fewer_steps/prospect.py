@@ -2,7 +2,7 @@
 
 from torch.optim import Adam
 
-from sooner.methods.fewer_steps.advice import share_of_usual_steps
+from sooner.methods.fewer_steps.advice import facts_of, share_of_usual_steps
 from sooner.methods.fewer_steps.dense_survey import DenseSurvey
 from sooner.methods.fewer_steps.survey import Survey
 from sooner.optim.optimizers import innermost
@@ -18,7 +18,7 @@ class Prospect:
     def __init__(self) -> None:
         # Those that "fast" is sure to apply, as far as they save steps.
         self.methods: list[str] = []
-        self._interval, self._lacks_schedule, self._is_language_model = 1, False, False
+        self._facts, self._lacks_schedule = facts_of(None, 1), False
 
     def look(self, context: Context, trace: Trace, backward: Backward) -> None:
         if len(context.optimizers) > 1 or context.is_sharded:
@@ -28,7 +28,7 @@ class Prospect:
         if (survey := _accepts(Survey, context, trace, backward)) is None:
             return
         model, optimizer = survey.architecture, innermost(context.optimizer)
-        self._interval, self._is_language_model = survey.muon_interval, model.is_language_model
+        self._facts = facts_of(model, survey.muon_interval)
         self._lacks_schedule = "initial_lr" not in optimizer.param_groups[0]
         if not survey.is_pretrained:
             self.methods = ["muon"]
@@ -38,7 +38,7 @@ class Prospect:
 
     def share_of_usual_steps(self, updates: float) -> float:
         methods = self.methods + ["schedule"] * self._lacks_schedule
-        return share_of_usual_steps(methods, updates, self._interval, self._is_language_model)
+        return share_of_usual_steps(methods, updates, **self._facts)
 
 
 def _accepts(
