@@ -65,10 +65,13 @@ def _title(name: str) -> str:
 
 
 def _reaches(name: str, arms: Runs, label: str) -> bool:
-    """Whether its mean score is at least that of the expert on the same seeds."""
+    """Whether its mean score is at least plain's on the same seeds, or else the expert's."""
     seeds = {run["seed"] for run in arms[label]}
-    experts = [run for run in arms["expert"] if run["seed"] in seeds]
-    return reaches(arms[label], experts, "test", TASKS[name].takes_images)
+    plain, expert = (
+        [run for run in arms.get(arm, ()) if run["seed"] in seeds] for arm in ("plain", "expert")
+    )
+    reference = plain if len(plain) == len(seeds) else expert
+    return reaches(arms[label], reference, "test", TASKS[name].takes_images)
 
 
 def _gain(name: str, arms: Runs, label: str) -> str:

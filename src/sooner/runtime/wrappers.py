@@ -68,10 +68,10 @@ class _Chain:
 
 
 class _Running(threading.local):
-    # Compiled code reads it, and torch 2.8 cannot guard an enum.
-    kind: int | None = None
-
     def __init__(self, threads: set[int]) -> None:
+        # Compiled code reads it. Torch 2.8 cannot guard an enum, and would take a default on the
+        # class for the thread's own value.
+        self.kind: int | None = None
         threads.add(threading.get_ident())
 
 
