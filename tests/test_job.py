@@ -1,6 +1,7 @@
 """`ft.Job` in a single process: its loop, its checkpoints, and what it refuses."""
 
 import copy
+import enum
 import errno
 import json
 import pickle
@@ -141,6 +142,22 @@ def test_a_damaged_checkpoint_gives_way_to_an_older_one(tmp_path, damage):
         build(tmp_path)
     assert len(names(tmp_path)) == 2
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_of_a_python_that_pickles_enums_by_name_resumes(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(enum.Enum, "__reduce_ex__", lambda e, _: (getattr, (type(e), e.name)))
+        train(*build(tmp_path), 2)
+    assert b"getattr" in (tmp_path / "step-000000002" / ".metadata").read_bytes()
+    assert_same(train(*build(tmp_path), 4), train(*build(None), 4))
+
+
+@pytest.mark.parametrize("owner", ["Metadata", "_MEM_FORMAT_ENCODING"])
+def test_metadata_can_read_no_other_attribute_than_an_enums_member(owner, tmp_path):
+    owner = f"ctorch.distributed.checkpoint.metadata\n{owner}\n"
+    (tmp_path / ".metadata").write_text(f"cbuiltins\ngetattr\n({owner}V__init__\ntR.")
+    with pytest.raises(ValueError, match="reads the attribute '__init__'"):
+        checkpoint_format.Reader(tmp_path).read_metadata()
 
 
 def test_a_foreign_checkpoint_is_refused_and_kept(tmp_path):

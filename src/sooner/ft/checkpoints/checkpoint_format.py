@@ -10,6 +10,7 @@ The tensor "skeleton" holds the bytes of everything that is no tensor, for `weig
 """
 
 import contextlib
+import enum
 import functools
 import hashlib
 import json
@@ -55,8 +56,17 @@ class Damaged(Exception):
         self.folder = folder
 
 
+def _enum_member(kind: Any, name: str) -> Any:
+    if not (isinstance(kind, enum.EnumType) and name in kind.__members__):
+        raise ValueError(f"its metadata reads the attribute {name!r}")
+    return kind[name]
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        # Early releases of Python 3.11, such as Debian 12's, pickle an enum's member this way.
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _HARMLESS.get(module, ()):
             raise ValueError(f"its metadata names {module}.{name}")
