@@ -23,7 +23,7 @@ class Architecture:
     has_norms: bool
     # Whether it looks its inputs up in an embedding.
     reads_tokens: bool
-    # Whether a single convolution reads its input, as one that cuts images into patches does.
+    # Whether it has a single 2-D convolution, as a model that cuts images into patches does.
     reads_patches: bool
     # Whether its last layer gives a value for each pixel.
     is_dense: bool

@@ -69,8 +69,8 @@ class _Chain:
 
 class _Running(threading.local):
     def __init__(self, threads: set[int]) -> None:
-        # Compiled code reads it. Torch 2.8 cannot guard an enum, and would take a default on the
-        # class for the thread's own value.
+        # Compiled code reads it. Torch 2.8 cannot guard an enum, and up to 2.11 a default on the
+        # class would be taken for the thread's own value.
         self.kind: int | None = None
         threads.add(threading.get_ident())
 
