@@ -120,3 +120,23 @@ def test_it_says_when_it_cannot_act():
     model = mlp(2, 4, 1)
     with pytest.warns(SoonerWarning, match="not SGD"):
         sooner.boost(model, torch.optim.SGD(model.parameters()), "O0", methods=[Soap()])
+
+
+@pytest.mark.parametrize(
+    ("options", "interval"),
+    [({}, 10), ({"rows": 4096, "loss": residual}, 1), ({"rows": 512, "loss": residual}, 4)],
+)
+def test_with_derivatives_it_refreshes_as_often_as_the_batch_repays(options, interval, monkeypatch):
+    """Also after a checkpoint."""
+    model, refreshed = mlp(2, 64, 64, 64, 1, activation=nn.Tanh), set()
+    saved = None
+    monkeypatch.setattr(Eigenbases, "_refresh", lambda bases: refreshed.add(bases.steps))
+    for _ in range(2):
+        optimizer = torch.optim.Adam(model.parameters())
+        run = sooner.boost(model, optimizer, "fast", config=pinned())
+        if saved:
+            optimizer.load_state_dict(saved)
+        train(model, optimizer, 6, **options)
+        saved = optimizer.state_dict()
+        run.remove()
+    assert refreshed == set(range(interval, 12, interval))

@@ -11,7 +11,9 @@ from sooner.functional.discriminant import float64_device
 
 # A longer side is left as it is, since its basis would cost more than it gains.
 _LONGEST_SIDE = 512
-_MEMORY, _REFRESH_INTERVAL = 0.95, 10
+_MEMORY = 0.95
+# The paper's number of steps between two refreshes of the bases.
+LONGEST_INTERVAL = 10
 # Over its count of operations, a QR decomposition is about this much slower than a product.
 _QR_SLOWNESS = 10
 
@@ -20,11 +22,14 @@ def _rotated_axes(shape: tuple[int, ...]) -> list[int]:
     return [axis for axis in (0, 1) if 1 < shape[axis] <= _LONGEST_SIDE]
 
 
-def soap_flops(rows: int, columns: int) -> float:
-    """Of a mean step: three rotations and a covariance for each side, and the rare refresh."""
+def step_flops(rows: int, columns: int) -> float:
+    """Three rotations and a covariance for each side."""
+    return 8 * rows * columns * sum((rows, columns)[a] for a in _rotated_axes((rows, columns)))
+
+
+def refresh_flops(rows: int, columns: int) -> float:
     sides = [(rows, columns)[axis] for axis in _rotated_axes((rows, columns))]
-    refresh = sum((2 + 3 * _QR_SLOWNESS) * side**3 for side in sides) / _REFRESH_INTERVAL
-    return 8 * rows * columns * sum(sides) + refresh
+    return sum((2 + 3 * _QR_SLOWNESS) * side**3 for side in sides)
 
 
 def _covariance(gradient: Tensor, axis: int) -> Tensor:
@@ -40,10 +45,12 @@ class Eigenbases:
     bases: dict[int, Tensor]
     # The mean square of each entry of the rotated gradient, and the steps that it has seen.
     squares: Tensor
+    # Steps between two refreshes of the bases.
+    interval: int
     steps: int = 0
 
     @classmethod
-    def of(cls, gradient: Tensor) -> Self:
+    def of(cls, gradient: Tensor, interval: int = LONGEST_INTERVAL) -> Self:
         """That gradient is diagonal in these bases, so it is of no use for a step in them."""
         covariances = {
             axis: _covariance(gradient, axis).mul_(1 - _MEMORY).nan_to_num_(0, 0, 0)
@@ -54,7 +61,7 @@ class Eigenbases:
             for axis, matrix in covariances.items()
         }
         bases = {axis: basis.flip(1).to(gradient).contiguous() for axis, basis in bases.items()}
-        return cls(covariances, bases, gradient.new_zeros(gradient.shape))
+        return cls(covariances, bases, gradient.new_zeros(gradient.shape), interval)
 
     def _rotated(self, matrix: Tensor, *, back: bool = False) -> Tensor:
         for axis, basis in self.bases.items():
@@ -72,7 +79,7 @@ class Eigenbases:
         for axis, covariance in self.covariances.items():
             factors = (gradient.T, gradient) if axis else (gradient, gradient.T)
             covariance.addmm_(*factors, beta=_MEMORY, alpha=1 - _MEMORY)
-        if self.steps % _REFRESH_INTERVAL == 0:
+        if self.steps % self.interval == 0:
             self._refresh()
         return direction
 

@@ -42,6 +42,12 @@ class Soap(InsideOptimizer):
     def must_skip_overflows(self) -> bool:
         return True
 
+    @property
+    def interval(self) -> int:
+        """Between two refreshes of the bases. A checkpoint holds it with each matrix."""
+        assert isinstance(self._survey, DenseSurvey)
+        return next((kept.interval for kept in self._kept.values()), self._survey.refresh_interval)
+
     def plan(self, dry_run: DryRun, trace: Trace) -> str | None:
         if any(group["amsgrad"] for group in self._optimizer.param_groups):
             return "it has no form with amsgrad"
@@ -72,7 +78,7 @@ class Soap(InsideOptimizer):
         precise = torch.promote_types(matrix.dtype, torch.float32)
         bases = self._kept.get(self._names[matrix])
         if bases is None or not _fits(bases, matrix, precise):
-            self._kept[self._names[matrix]] = Eigenbases.of(gradient.to(precise))
+            self._kept[self._names[matrix]] = Eigenbases.of(gradient.to(precise), self.interval)
             return False
         beta1, beta2 = map(float, group["betas"])
         # Adam's own slots stay up to date, so that a plain run can go on from a checkpoint.
