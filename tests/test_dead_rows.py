@@ -488,6 +488,20 @@ def test_logits_exist_a_block_of_rows_at_a_time(loss, is_trained, monkeypatch):
         assert max(sides - {CLASSES}) <= WIDTH < batch[1].sum()
 
 
+@pytest.mark.parametrize("loss", ["shifted", "classes first", "weighted", "gathered", "per token"])
+def test_few_logits_in_float32_need_no_sweep(loss, monkeypatch):
+    monkeypatch.setattr(sweep, "_Sweep", None)
+    (plain, ours), batch = both(Transformer()), padded_batch()
+    assert_close(
+        ours.gradients(batch, LOSSES[loss]),
+        plain.gradients(batch, LOSSES[loss]),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+    ours.step(0)
+    assert "the head ran on the rows that were read" in ours.detail
+
+
 def test_under_autocast_the_results_have_plains_types():
     batch, results = padded_batch(), []
     for loop in both(Transformer()):

@@ -28,7 +28,7 @@ from sooner.transforms.folding import (
 # their backward pass: on a CPU, and by estimate on an accelerator.
 _OVERHEAD = {"cpu": 2e7, "other": 2e9}
 # Smaller logits take less time than putting them off does.
-_LEAST_LOGITS = {"cpu": 1 << 20, "other": 1 << 25}
+_LEAST_LOGITS = {"cpu": 1 << 21, "other": 1 << 25}
 _SHARE_OF_FREE_MEMORY = 1 / 4
 
 

@@ -18,11 +18,21 @@ _ON_AN_ACCELERATOR = 1 << 26
 
 def sweep(function: RowFunction, operands: Sequence[Tensor], *, is_summed: bool) -> Tensor:
     """`operands` are the hidden rows, the weight and perhaps a bias, all of one type."""
-    if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
+    if not (torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)):
+        values, _ = _run(function, operands, [False] * len(operands), None)
+    elif _is_small(*operands[:2]):
+        with torch.autocast("cpu", enabled=False), unrecorded():
+            values = function(F.linear(*operands), slice(None))
+    else:
         result: Tensor = _Sweep.apply(function, is_summed, *operands)  # type: ignore[no-untyped-call]
         return result
-    values, _ = _run(function, operands, [False] * len(operands), None)
     return _total(values) if is_summed else values
+
+
+def _is_small(hidden: Tensor, weight: Tensor) -> bool:
+    """In float32 on a CPU, a sweep saves only memory, and takes up to a tenth longer."""
+    fits = len(hidden) * len(weight) <= _IN_A_BLOCK["cpu"]
+    return fits and hidden.is_cpu and hidden.dtype == torch.float32
 
 
 def products_of(operands: Sequence[Tensor], *, is_summed: bool) -> int:
