@@ -40,7 +40,7 @@ def cache_folder(_no_cache_of_the_user, tmp_path_factory, monkeypatch):
 def _switches_put_back():
     """They belong to the process, and few tests remove their runs."""
     yield
-    if onednn.SWITCH.is_held:
+    if onednn.ONEDNN.is_held:
         gc.collect()
     matmul = torch.backends.cuda.matmul
     matmul.allow_tf32 = torch.backends.cudnn.benchmark = False

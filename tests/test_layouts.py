@@ -192,6 +192,9 @@ def test_a_float32_convolution_does_not_become_a_product_that_may_round(monkeypa
     assert "im2col" in loops[0].train(torch.ones(5, 256, 2, 2), 1).applied
     with onednn_matmuls():
         assert "im2col" not in loops[1].train(torch.ones(5, 256, 2, 2), 1).applied
+        # The permission may also come after the plan.
+        monkeypatch.setattr("sooner.transforms.im2col.im2col_conv2d", None)
+        assert "im2col" in loops[0].train(torch.ones(5, 256, 2, 2), 1).applied
 
 
 @pytest.mark.parametrize(("groups", "dtype"), [(16, torch.float32), (2, torch.bfloat16)])

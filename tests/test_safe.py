@@ -541,7 +541,7 @@ def test_onednn_stays_off_where_it_would_round(monkeypatch):
         with torch.autocast("cpu"):
             yield
 
-    monkeypatch.setattr(onednn, "SWITCH", Switch(rounding))
+    monkeypatch.setattr(onednn, "ONEDNN", Switch(rounding))
     monkeypatch.setattr(onednn, "_inexactness", onednn._inexactness.__wrapped__)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "would round" in Loop(mlp6(), m.OneDnn("untimed")).train(torch.ones(4, 3), 1).report

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from sooner._versions import cpu_matmul_is_default, onednn_matmuls
+
 
 class Switch:
     """Enters a context for its first holder, and leaves it after the last.
@@ -40,3 +42,11 @@ class Switch:
         context, self._entered = self._entered, None
         if context is not None:
             context.__exit__(None, None, None)
+
+
+ONEDNN = Switch(onednn_matmuls)
+
+
+def user_has_set_precision() -> bool:
+    """Of float32 matrix products on a CPU."""
+    return not ONEDNN.is_held and not cpu_matmul_is_default()

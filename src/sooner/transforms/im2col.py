@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sooner.functional.im2col import im2col_conv2d
+from sooner.hardware.switches import user_has_set_precision
 from sooner.hardware.timings import time_operators
 from sooner.profile.profile import Profile
 from sooner.profile.trace import Op
 from sooner.runtime.wrappers import TRAINING_MODE
 from sooner.transforms.base import Choice, Transform
-from sooner.transforms.onednn import user_has_set_precision
 
 # With a smaller weight, the further operators cost more than they save.
 _LEAST_WEIGHTS = 1 << 19
@@ -65,8 +65,14 @@ def _rounds_alike(profile: Profile, op: Op) -> bool:
     return is_exact or profile.runs_in_16_bits(op)
 
 
+def _may_round(maps: Tensor) -> bool:
+    """Asked at each call, since the permission may come at any time. Compiled code cannot ask."""
+    is_float32 = maps.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_float32 and (torch.compiler.is_compiling() or user_has_set_precision())
+
+
 def _run(layer: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if kwargs or type(args[0]) is not Tensor or args[0].dim() != 4:
+    if kwargs or type(args[0]) is not Tensor or args[0].dim() != 4 or _may_round(args[0]):
         return forward(*args, **kwargs)
     output = im2col_conv2d(args[0], layer.weight, layer.bias, layer.stride, layer.padding)
     is_last = (

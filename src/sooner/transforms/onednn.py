@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sooner._versions import cpu_matmul_is_default, cpu_name, onednn_matmuls
-from sooner.hardware.switches import Switch
+from sooner._versions import cpu_name, onednn_matmuls
+from sooner.hardware.switches import ONEDNN, user_has_set_precision
 from sooner.hardware.timings import time_operators
 from sooner.profile.products import CONVOLUTION_NAMES, Product
 from sooner.profile.profile import Profile
@@ -29,8 +29,6 @@ _MOST_ERROR = 5e-6
 _LARGE_WEIGHT = 1 << 18
 _CPU, _SIDE, _REPEATS = torch.device("cpu"), 256, 12
 
-SWITCH = Switch(onednn_matmuls)
-
 
 class OneDnn(Transform):
     """Torch calls oneDNN for float32 only if it may round. Without AMX, it then does not."""
@@ -45,7 +43,7 @@ class OneDnn(Transform):
         is_large = any(own.in_features * own.out_features >= _LARGE_WEIGHT for own in layers)
         pays = self.applied is None and self.must_pay and is_large and _is_known_to_pay()
         if pays and not (_refusal(device_of(model)) or _inexactness()):
-            self.hold_in_updates(SWITCH)
+            self.hold_in_updates(ONEDNN)
 
     def choose(self, profile: Profile) -> Choice:
         if reason := _refusal(profile.device):
@@ -78,12 +76,8 @@ class OneDnn(Transform):
         with_switch = functools.partial(_with_switch, self._least_size)
         self.wrap_passes(with_switch, [Kind.EVALUATION])
         if self._is_in_updates:
-            self.hold_in_updates(SWITCH)
+            self.hold_in_updates(ONEDNN)
             self.wrap_passes(with_switch, [Kind.WITHOUT_GRADIENTS])
-
-
-def user_has_set_precision() -> bool:
-    return not SWITCH.is_held and not cpu_matmul_is_default()
 
 
 def _refusal(device: torch.device) -> str | None:
@@ -115,7 +109,7 @@ def _with_switch(least_size: float, forward: Callable[..., Any], args: Any, kwar
     """Not for a batch far smaller than training's, as when a model writes text token by token."""
     if torch.compiler.is_compiling() or _size(args, kwargs) < least_size:
         return forward(*args, **kwargs)
-    with SWITCH:
+    with ONEDNN:
         return forward(*args, **kwargs)
 
 
@@ -133,7 +127,7 @@ def _scratch() -> Iterator[torch.Tensor]:
 @functools.cache
 def _inexactness() -> str | None:
     """Measured in each process, and never stored."""
-    with _scratch() as matrix, SWITCH:
+    with _scratch() as matrix, ONEDNN:
         exact = matrix[:16].double() @ matrix.double()
         error = float(((matrix @ matrix)[:16] - exact).norm() / exact.norm())
     return None if error < _MOST_ERROR else "on this processor it would round float32 products"
