@@ -311,3 +311,13 @@ def test_a_language_model_is_advised_fewer_steps_with_its_initialisation(skip, s
     loop = Loop(GPT(16, 2, 2), scheduled=True, total_steps=199, skip=skip)
     assert "muon" in loop.train(TOKENS[:, :16])
     assert f"try {share} of your usual steps" in loop.report
+
+
+def test_at_level_safe_a_language_model_is_advised_as_fast_would_advise_it():
+    model = GPT(16, 2, 2)
+    lr_scheduler.LinearLR(optimizer := torch.optim.AdamW(model.parameters()))
+    run = sooner.boost(model, optimizer, total_steps=199)
+    for _ in range(3):
+        classify(model(TOKENS[:, :16])).backward()
+        optimizer.step()
+    assert "50% of your usual steps" in run.summary()

@@ -119,6 +119,14 @@ class Initialisation(RuleBased):
         self.applied, self.detail = self._outcome or (None, RuleBased.detail)
 
 
+@torch.no_grad()
+def would_start_embeddings(trace: Trace) -> bool:
+    """Whether the automatic choice changes a fresh model's embeddings or positions."""
+    tables = filter(_has_unit_variance, normalized_embeddings(trace))
+    positions = (table for table in position_tables(trace) if table.std() > 0)
+    return any(table.requires_grad for table in (*tables, *positions))
+
+
 def _has_unit_variance(table: nn.Parameter) -> bool:
     return bool(0.8 < table.float().std() < 1.2)
 

@@ -4,6 +4,7 @@ from torch.optim import Adam
 
 from sooner.methods.fewer_steps.advice import facts_of, share_of_usual_steps
 from sooner.methods.fewer_steps.dense_survey import DenseSurvey
+from sooner.methods.fewer_steps.initialisation import would_start_embeddings
 from sooner.methods.fewer_steps.survey import Survey
 from sooner.optim.optimizers import innermost
 from sooner.profile.freshness import sign_of_training
@@ -31,7 +32,7 @@ class Prospect:
         self._facts = facts_of(model, survey.muon_interval)
         self._lacks_schedule = "initial_lr" not in optimizer.param_groups[0]
         if not survey.is_pretrained:
-            self.methods = ["muon"]
+            self.methods = ["initialisation"] * would_start_embeddings(trace) + ["muon"]
         elif model.is_convolutional and model.has_norms and isinstance(optimizer, Adam):
             trains_all = all(weight.requires_grad for weight in context.model.parameters())
             self.methods = ["norm_tuning"] * trains_all
