@@ -122,6 +122,17 @@ def _image_model() -> nn.Module:
     return models.from_pretrained("microsoft/resnet-50", **options).train()
 
 
+def _small_convmixer() -> nn.Module:
+    return import_peer("timm").models.ConvMixer(96, 4, 5, 2, num_classes=10)
+
+
+def _small_llama() -> nn.Module:
+    transformers = import_peer("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
 def _language_model(name: str) -> nn.Module:
     kind = import_peer("transformers").AutoModelForCausalLM
     return kind.from_pretrained(name, dtype=torch.float32).train()
@@ -148,15 +159,17 @@ TASKS = {
     "dense": Task(models.ByteMLP, adamw, 1.6e-2, Text(16, 2**16, None, True), 1024, 2000, 0.6),
     "fine-tune": Task(_resnet18, adamw, 2e-3, Images(64), 64, 200, 0.83),
     "pinn": Task(
-        *(_pinn, adamw, 1.6e-2, fields.Poisson(), 2048, 600, 0.5),
+        *(_pinn, adamw, 1.6e-2, fields.Poisson(), 2048, 600, 0.3),
         loss=fields.poisson_loss,
         needs_float32=True,
     ),
     "field": Task(
-        _field, adamw, 1.6e-2, fields.Picture(), 2048, 2000, 0.5, loss=fields.picture_loss
+        _field, adamw, 1.6e-2, fields.Picture(), 2048, 2000, 0.33, loss=fields.picture_loss
     ),
     "densenet": Task(models.small_densenet, _sgd, 0.1, _FASHION, 64, 300, is_held_out=True),
     "vit": Task(_small_vit, adamw, 1e-3, _FASHION, 64, 250, is_held_out=True),
+    "convmixer": Task(_small_convmixer, adamw, 4e-2, _FASHION, 64, 250, is_held_out=True),
+    "llama": Task(_small_llama, adamw, 2e-3, Text(128, 512), 16, 400, is_held_out=True),
     "distilgpt2": _fine_tuning_on_text("distilbert/distilgpt2", 30),
     "smollm2": _fine_tuning_on_text("HuggingFaceTB/SmolLM2-135M-Instruct", 50),
     "resnet50": Task(_image_model, adamw, 1e-3, _FASHION, 64, 100, is_held_out=True),

@@ -42,17 +42,24 @@ def _verdict(name: str, runs: Runs, reference: Runs) -> str:
     return arms.verdict(_scores(runs), _scores(reference), KINDS[name].goal, margin)
 
 
+def verdicts(name: str, measurements: dict[str, Any]) -> dict[str, str]:
+    """At equal steps: on "safe", and on "fast" where it differs from that."""
+    plain, safe, fast = (_runs(name, arm, measurements) for arm in arms.ARMS)
+    on_fast = {"fast": _verdict(name, fast, safe)} if _scores(fast) != _scores(safe) else {}
+    return {"safe": _verdict(name, safe, plain), **on_fast}
+
+
 def _row(name: str, measurements: dict[str, Any]) -> list[str]:
     kind = KINDS[name]
     plain, safe, fast = (_runs(name, arm, measurements) for arm in arms.ARMS)
-    differs = _scores(fast) != _scores(safe)
+    found = verdicts(name, measurements)
     return [
         kind.title,
         f"{kind.metric} {'↑' if kind.goal == 'max' else '↓'}",
         str(kind.seeds),
         _spread(plain),
-        f"{_spread(safe)}, {_verdict(name, safe, plain)}",
-        f"{_spread(fast)}, {_verdict(name, fast, safe)}" if differs else "",
+        f"{_spread(safe)}, {found['safe']}",
+        f"{_spread(fast)}, {found['fast']}" if "fast" in found else "",
     ]
 
 
@@ -79,6 +86,11 @@ def usual_and_advised_steps(name: str, measurements: dict[str, Any]) -> tuple[in
     return (usual.default, round(share * usual.default)) if share < 1 else None
 
 
+def verdict_on_advice(name: str, steps: int, measurements: dict[str, Any]) -> str:
+    shorter = _runs(name, f"fast in {steps} steps", measurements)
+    return _verdict(name, shorter, _runs(name, "plain", measurements))
+
+
 def at_advised_steps(names: Iterable[str], measurements: dict[str, Any]) -> str:
     rows = []
     for name in names:
@@ -86,6 +98,6 @@ def at_advised_steps(names: Iterable[str], measurements: dict[str, Any]) -> str:
             kind, (usual, advised) = KINDS[name], lengths
             plain = _runs(name, "plain", measurements)
             shorter = _runs(name, f"fast in {advised} steps", measurements)
-            verdict = _verdict(name, shorter, plain)
+            verdict = verdict_on_advice(name, advised, measurements)
             rows.append([kind.title, usual, _spread(plain), advised, _spread(shorter), verdict])
     return table(["Loop", "Steps", "Plain", "Advised steps", '"fast"', "Against plain"], rows)

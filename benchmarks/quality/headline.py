@@ -112,7 +112,9 @@ class _Row:
         arms["fast"] = self._contender("fast", FAST, share)
         if "safe" in self.options.arms:
             arms["safe"] = Arm(boost={}), self.steps
-        others = {"plain": Arm(), "tuned": self.tuned}
+        if "plain" in self.options.arms:
+            arms["plain"] = Arm(), self.steps
+        others = {"tuned": self.tuned}
         if self.name == "resnet":
             others["O1"] = Arm(boost=SAFE_O1)
         once = {k: (arm, self.steps) for k, arm in others.items() if k in self.options.arms}

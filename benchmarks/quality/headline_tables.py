@@ -21,6 +21,8 @@ TITLES = {
     "pinn": "A physics-informed network",
     "field": "A neural field",
     "densenet": "A small DenseNet",
+    "convmixer": "A small ConvMixer",
+    "llama": "A Llama of two layers",
     "vit": "A ViT of four layers",
     "resnet50": "Fine-tuning `microsoft/resnet-50`",
     "distilgpt2": "Fine-tuning distilgpt2",
@@ -41,10 +43,11 @@ def runs_of(name: str, measurements: dict[str, Any]) -> Runs:
     runs: Runs = {}
     for key, group in measurements.items():
         if key.startswith(f"headline/{name}/") and "/seed " in key:
-            race = measurements[f"headline/{name}/{key.rpartition('/')[2]}"]
+            seed = key.split()[-1]
+            race = measurements[f"headline/{name}/seed {seed}"]
             for label, result in group.items():
                 gain = baseline_seconds(race) / result["seconds"]
-                runs.setdefault(label, []).append({**result, "seed": key.split()[-1], "gain": gain})
+                runs.setdefault(label, []).append({**result, "seed": seed, "gain": gain})
     return {label: runs[label] for label in {**_LABELS, **runs} if label in runs}
 
 

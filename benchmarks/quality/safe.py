@@ -51,10 +51,10 @@ def _training(run: dict[str, Any]) -> float:
 
 
 def summary(measurements: dict[str, Any]) -> str:
-    """Also of the headline suite's runs. The speeds leave validation out."""
+    """The speeds leave validation out."""
     groups: dict[tuple[str, int], list[dict[str, Any]]] = {}
     for key, pair in measurements.items():
-        if key.startswith(("safe/", "headline/")) and {"expert", "safe"} <= pair.keys():
+        if key.startswith("safe/"):
             groups.setdefault((key.split("/")[1], pair["safe"]["steps"]), []).append(pair)
     rows = []
     for (name, steps), pairs in groups.items():
