@@ -306,9 +306,14 @@ def test_a_vision_transformer_is_advised_fewer_steps_than_one_behind_convolution
     assert f"{share} of your usual steps" in run.summary()
 
 
-@pytest.mark.parametrize(("skip", "share"), [([], "50%"), (["initialisation"], "80%")])
-def test_a_language_model_is_advised_fewer_steps_with_its_initialisation(skip, share):
-    loop = Loop(GPT(16, 2, 2), scheduled=True, total_steps=199, skip=skip)
+@pytest.mark.parametrize(
+    ("skip", "classes", "share"),
+    [([], 256, "50%"), (["initialisation"], 256, "60%"), (["initialisation"], 200, "80%")],
+)
+def test_a_language_model_is_advised_by_its_initialisation_and_its_head(skip, classes, share):
+    model = GPT(16, 2, 2)
+    model.head = nn.Linear(16, classes)
+    loop = Loop(model, scheduled=True, total_steps=199, skip=skip)
     assert "muon" in loop.train(TOKENS[:, :16])
     assert f"try {share} of your usual steps" in loop.report
 

@@ -23,6 +23,8 @@ class Architecture:
     has_norms: bool
     # Whether it looks its inputs up in an embedding.
     reads_tokens: bool
+    # Whether it looks up one text, and ends in a value for each entry of that vocabulary.
+    predicts_its_tokens: bool
     # Whether it has a single 2-D convolution, as a model that cuts images into patches does.
     reads_patches: bool
     # Whether its last layer gives a value for each pixel.
@@ -54,12 +56,16 @@ class Architecture:
         heads = [op for op, p, _ in linear_maps(trace) if weights[p].is_head and p.dim() == 4]
         inputs = {s.shape[2:] for op in trace.ops for s in op.inputs if s.name == "input"}
         sizes = [op.shape[2:] for op in heads if math.prod(op.shape[2:]) > 1]
+        lookups = [op for op in trace.ops if op.name == "embedding" and op.from_input]
+        tables = [s for op in lookups for s in op.inputs if s.parameter is not None]
+        widths = {op.shape[-1:] for op, p, _ in linear_maps(trace) if weights[p].is_head}
         return cls(
             is_convolutional=is_feedforward and 2 * in_kernels > flops,
             is_transformer=is_feedforward and attends,
             is_perceptron=is_feedforward and not attends and not convolves,
             has_norms=bool(norm_layers(trace)),
-            reads_tokens=any(op.name == "embedding" and op.from_input for op in trace.ops),
+            reads_tokens=bool(lookups),
+            predicts_its_tokens=len(tables) == 1 and tables[0].shape[:1] in widths,
             reads_patches=sum(op.name == "conv2d" and op.from_input for op in trace.ops) == 1,
             is_dense=bool(sizes),
             keeps_image_size=not inputs.isdisjoint(sizes),

@@ -13,8 +13,9 @@ from sooner.runtime.method import Method
 _SHORT_RUN, _LONG_RUN = 1000, 3000
 _WITH_MUON, _WITH_CHEAPER_STEPS, _OTHERWISE = 0.7, 0.75, 0.9
 _WITH_SOAP, _VISION_TRANSFORMER = 0.8, 0.6
-# On text, much of the gain comes from how embeddings and positions start.
-_INITIALISED_LANGUAGE_MODEL, _OTHER_LANGUAGE_MODEL = 0.5, 0.8
+# On text, part of the gain comes from how embeddings and positions start. An encoder with a
+# decoder gained least.
+_INITIALISED_LANGUAGE_MODEL, _DECODER, _OTHER_LANGUAGE_MODEL = 0.5, 0.6, 0.8
 # A longer plain run has had the time to fit its head.
 _WITH_SOLVED_HEAD, _SHORT_FINE_TUNING = 0.8, 400
 
@@ -25,6 +26,7 @@ def share_of_usual_steps(
     muon_interval: int = 1,
     is_language_model: bool = False,
     is_vision_transformer: bool = False,
+    predicts_its_tokens: bool = False,
 ) -> float:
     """An estimate of how long a run with these methods must be to match a plain one."""
     if "solved_head" in applied:
@@ -40,9 +42,10 @@ def share_of_usual_steps(
     share = _WITH_CHEAPER_STEPS if is_cheaper else _WITH_MUON
     if is_vision_transformer:
         share = _VISION_TRANSFORMER
+    elif is_language_model and "initialisation" in applied:
+        share = _INITIALISED_LANGUAGE_MODEL
     elif is_language_model:
-        is_initialised = "initialisation" in applied
-        share = _INITIALISED_LANGUAGE_MODEL if is_initialised else _OTHER_LANGUAGE_MODEL
+        share = _DECODER if predicts_its_tokens else _OTHER_LANGUAGE_MODEL
     length = min(max(updates or _LONG_RUN, _SHORT_RUN), _LONG_RUN)
     faded = math.log(length / _SHORT_RUN, _LONG_RUN / _SHORT_RUN)
     return math.ceil(round(20 * (share + faded * (_OTHERWISE - share)), 6)) / 20
@@ -50,11 +53,9 @@ def share_of_usual_steps(
 
 def facts_of(model: Architecture | None, muon_interval: int) -> dict[str, Any]:
     """The last arguments of `share_of_usual_steps`."""
-    return {
-        "muon_interval": muon_interval,
-        "is_language_model": model is not None and model.is_language_model,
-        "is_vision_transformer": model is not None and model.is_vision_transformer,
-    }
+    names = ("is_language_model", "is_vision_transformer", "predicts_its_tokens")
+    facts = {name: getattr(model, name) for name in names} if model else {}
+    return {"muon_interval": muon_interval, **facts}
 
 
 def facts_of_muon(methods: Sequence[Method]) -> dict[str, Any]:
